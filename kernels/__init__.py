@@ -1,0 +1,1 @@
+"""Specs, CUDA sources, patches, the cost model, compilation and launch, the registry and the ops."""

@@ -1,0 +1,1 @@
+"""The one cost model, shared by trajectories, the tuner and the dispatcher."""

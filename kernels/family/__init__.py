@@ -1,0 +1,1 @@
+"""The kernel family: configurations, what makes one feasible, and the source that it renders to."""

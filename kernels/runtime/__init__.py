@@ -1,0 +1,1 @@
+"""Compiling a candidate with NVRTC and launching it through the driver."""

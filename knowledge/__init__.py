@@ -1,0 +1,1 @@
+"""Records, compatibility graphs, cliques and trajectories."""

@@ -1,0 +1,1 @@
+"""The judge: workers, references, checks, timing, baselines and the CPU interpreter."""

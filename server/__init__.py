@@ -1,0 +1,1 @@
+"""The MCP adapter, the command line, the drivers and reports. No rule of a run lives here."""
