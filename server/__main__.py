@@ -1,0 +1,3 @@
+from vibegemm.server.cli import main
+
+main(prog_name="vibegemm")
