@@ -1,14 +1,33 @@
-"""Launching a plan on the GPU whose context is current."""
+"""Launching a plan on the GPU whose context is current.
+
+A launch is on the path of every op call, so each kernel's parameters are laid out once, and a call rewrites
+only those that changed. The two driver functions that it needs are called through ctypes on that memory.
+"""
 
 import ctypes
 import threading
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from vibegemm.kernels.candidate.plan import Launch, Plan, Pointer, Scalar, TensorMap
 from vibegemm.kernels.runtime.arguments import TENSOR_MAP_BYTES, pack_number
 from vibegemm.kernels.runtime.compiler import Binary
-from vibegemm.kernels.runtime.driver import api, checked
+from vibegemm.kernels.runtime.driver import CudaError, api, checked
+
+_NO_SCALARS: Mapping[str, float] = {}
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """The initialised driver, with no wrapper around its functions."""
+    api()
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def failure(status: int) -> CudaError:
+    """The error for a status that a function of `library` returned."""
+    return CudaError(api().CUresult(status).name)
 
 
 class Module:
@@ -18,15 +37,17 @@ class Module:
         self.binary = binary
         self._handle = checked(api().cuModuleLoadData(binary.cubin))
         self._shared_memory: dict[str, int] = {}
+        self._lock = threading.Lock()
 
     def function(self, name: str, shared_memory: int = 0) -> Any:
         """A kernel, allowed to use at least this much dynamic shared memory."""
         driver = api()
         function = checked(driver.cuModuleGetFunction(self._handle, name.encode()))
-        if shared_memory > self._shared_memory.get(name, 0):
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(function, limit, shared_memory))
-            self._shared_memory[name] = shared_memory
+        with self._lock:
+            if shared_memory > self._shared_memory.get(name, 0):
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                checked(driver.cuFuncSetAttribute(function, limit, shared_memory))
+                self._shared_memory[name] = shared_memory
         return function
 
     def unload(self) -> None:
@@ -46,38 +67,76 @@ class Launcher:
         """Enqueue the kernels. `addresses` has every tensor and workspace, by name."""
         with self._lock:
             for kernel in self._kernels:
-                kernel.launch(addresses, stream, scalars or {})
+                kernel.launch(addresses, stream, scalars or _NO_SCALARS)
 
 
 class _Kernel:
-    """One launch, with a slot of host memory for each parameter."""
+    """One launch, with a slot of host memory for each parameter. The driver copies them as it enqueues."""
 
     def __init__(self, module: Module, launch: Launch) -> None:
-        self._function = module.function(launch.name, launch.shared_memory)
-        self._config = _launch_config(launch)
-        self._parameters = module.binary.entries[launch.name].parameters
-        self._arguments = launch.arguments
         count = len(launch.arguments)
         self._memory = ctypes.create_string_buffer((count + 1) * TENSOR_MAP_BYTES)
         first = ctypes.addressof(self._memory) + -ctypes.addressof(self._memory) % TENSOR_MAP_BYTES
-        self._slots = [first + index * TENSOR_MAP_BYTES for index in range(count)]
-        self._table = (ctypes.c_void_p * count)(*self._slots)
-
-    def launch(self, addresses: Mapping[str, int], stream: int, scalars: Mapping[str, float]) -> None:
-        driver = api()
-        for argument, parameter, slot in zip(self._arguments, self._parameters, self._slots, strict=True):
+        slots = [first + index * TENSOR_MAP_BYTES for index in range(count)]
+        self._pointers: list[tuple[str, ctypes.c_uint64]] = []
+        self._scalars: list[tuple[str, ctypes.c_float | ctypes.c_double]] = []
+        self._maps: list[_Map] = []
+        parameters = module.binary.entries[launch.name].parameters
+        for argument, parameter, slot in zip(launch.arguments, parameters, slots, strict=True):
             match argument:
                 case TensorMap():
-                    encoded = _encode(argument, addresses[argument.buffer])
-                    ctypes.memmove(slot, encoded.getPtr(), TENSOR_MAP_BYTES)
+                    self._maps.append(_Map(argument, slot))
                 case Pointer(buffer):
-                    ctypes.c_uint64.from_address(slot).value = addresses[buffer]
+                    self._pointers.append((buffer, ctypes.c_uint64.from_address(slot)))
+                case Scalar(name) if parameter.size == 4:
+                    self._scalars.append((name, ctypes.c_float.from_address(slot)))
                 case Scalar(name):
-                    ctypes.memmove(slot, pack_number(scalars[name], parameter), parameter.size)
+                    self._scalars.append((name, ctypes.c_double.from_address(slot)))
                 case _:
                     ctypes.memmove(slot, pack_number(argument, parameter), parameter.size)
-        self._config.hStream = driver.CUstream(stream)
-        checked(driver.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._table), 0))
+        self._config = _launch_config(launch)
+        self._stream = ctypes.c_uint64.from_address(self._config.hStream.getPtr())
+        self._enqueue = library().cuLaunchKernelEx
+        self._arguments = (
+            ctypes.c_void_p(self._config.getPtr()),
+            ctypes.c_void_p(int(module.function(launch.name, launch.shared_memory))),
+            (ctypes.c_void_p * count)(*slots),
+            None,
+        )
+
+    def launch(self, addresses: Mapping[str, int], stream: int, scalars: Mapping[str, float]) -> None:
+        for tensor_map in self._maps:
+            if addresses[tensor_map.buffer] != tensor_map.address:
+                tensor_map.move(addresses[tensor_map.buffer])
+        for name, pointer in self._pointers:
+            pointer.value = addresses[name]
+        for name, scalar in self._scalars:
+            scalar.value = scalars[name]
+        self._stream.value = int(stream)
+        if status := self._enqueue(*self._arguments):
+            raise failure(status)
+
+
+class _Map:
+    """A tensor map in its slot: encoded at the first launch, and after that only given new addresses."""
+
+    def __init__(self, described: TensorMap, slot: int) -> None:
+        self.buffer = described.buffer
+        self.address: int | None = None
+        self._described = described
+        self._slot = ctypes.c_void_p(slot)
+        self._base = ctypes.c_void_p()
+        self._replace = library().cuTensorMapReplaceAddress
+
+    def move(self, address: int) -> None:
+        if self.address is None:
+            encoded = _encode(self._described, address)
+            ctypes.memmove(self._slot, encoded.getPtr(), TENSOR_MAP_BYTES)
+        else:
+            self._base.value = address + self._described.offset
+            if status := self._replace(self._slot, self._base):
+                raise failure(status)
+        self.address = address
 
 
 def _launch_config(launch: Launch) -> Any:
