@@ -84,7 +84,7 @@ def names(expression: int | str) -> set[str]:
 def evaluate(expression: int | str, values: Mapping[str, int]) -> int:
     """The value of an expression. Division rounds down, and a condition is 0 or 1."""
     try:
-        value = expression if isinstance(expression, int) else int(_value(parse(expression), values))
+        value = int(symbolic(expression, values))
     except KeyError as missing:
         known = ", ".join(name for name in values if "." not in name)
         raise InputError(f"{expression!r} uses {missing}, which is not defined. Known: {known}.") from None
@@ -95,7 +95,12 @@ def evaluate(expression: int | str, values: Mapping[str, int]) -> int:
     return value
 
 
-def _value(node: ast.expr, values: Mapping[str, int]) -> Any:
+def symbolic(expression: int | str, values: Mapping[str, Any]) -> Any:
+    """`evaluate` over values that only act like integers, such as PyTorch's symbolic sizes."""
+    return expression if isinstance(expression, int) else _compute(parse(expression), values)
+
+
+def _compute(node: ast.expr, values: Mapping[str, int]) -> Any:
     match node:
         case ast.Name(name):
             return values[name]
@@ -104,16 +109,18 @@ def _value(node: ast.expr, values: Mapping[str, int]) -> Any:
         case ast.Attribute(ast.Name(name), attribute):
             return values[f"{name}.{attribute}"]
         case ast.BinOp(left, op, right):
-            return _OPERATORS[type(op)](_value(left, values), _value(right, values))
+            return _OPERATORS[type(op)](_compute(left, values), _compute(right, values))
         case ast.Call(ast.Name(function), arguments):
-            return _FUNCTIONS[function](*(_value(argument, values) for argument in arguments))
+            return _FUNCTIONS[function](*(_compute(argument, values) for argument in arguments))
         case ast.UnaryOp(op, operand):
-            return _OPERATORS[type(op)](_value(operand, values))
+            return _OPERATORS[type(op)](_compute(operand, values))
         case ast.BoolOp(op, operands):
-            return (all if isinstance(op, ast.And) else any)(_value(operand, values) for operand in operands)
+            return (all if isinstance(op, ast.And) else any)(
+                _compute(operand, values) for operand in operands
+            )
         case ast.Compare(left, ops, rest):
-            sides = [_value(side, values) for side in (left, *rest)]
+            sides = [_compute(side, values) for side in (left, *rest)]
             return all(_OPERATORS[type(op)](sides[i], sides[i + 1]) for i, op in enumerate(ops))
         case ast.IfExp(test, body, otherwise):
-            return _value(body if _value(test, values) else otherwise, values)
+            return _compute(body if _compute(test, values) else otherwise, values)
     raise AssertionError(f"parse() let {ast.dump(node)} through")

@@ -42,15 +42,21 @@ class Config:
     """Whether one K block's wgmma is still running while the next is issued."""
     store: Literal["direct", "staged", "tma"] = "direct"
     """Whether results leave from registers, or through shared memory by threads or by TMA."""
+    defer_store: bool = False
+    """Whether results that find no free buffer wait in registers until the next tile is under way."""
 
     persistent: bool = False
+    serpentine: bool = False
+    """Whether every other wave walks K backwards, starting on what the last one left in L2."""
     band: int = 1
     """Tile rows that are walked together, so that their operands meet in L2."""
     cluster_m: int = 1
     cluster_n: int = 1
     """Blocks that share operand tiles by multicast."""
-    cache_policy: Literal["default", "stream_a", "stream_b", "stream_output"] = "default"
-    """Which tensor is marked to leave L2 first."""
+    cache_policy: Literal["default", "stream_a", "stream_b", "stream_output", "stream_b_output"] = "default"
+    """Which tensors are marked to leave L2 first."""
+    l2_promotion: Literal[0, 64, 128, 256] = 128
+    """The bytes that a miss of TMA's brings into L2."""
 
     splits: int = 1
     """Blocks that share the K range of one tile."""
@@ -59,6 +65,8 @@ class Config:
     stream_k: bool = False
     """Whether the tiles of the last, partial wave are shared out by K range among all blocks."""
     dependent_launch: bool = False
+    prefetch: int = 0
+    """K blocks that are fetched into L2 while the previous kernel is still running."""
     repack: bool = False
     """Whether operands that miss 16-byte alignment are first copied to where they meet it."""
 

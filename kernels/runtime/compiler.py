@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -131,13 +132,15 @@ def cache_path(source: str, architecture: Architecture) -> Path:
     return home() / "cache" / "binaries-1" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
 
-def compile_cached(source: str, architecture: Architecture) -> Binary:
-    """`compile_source`, remembered on disk."""
+def compile_cached(
+    source: str, architecture: Architecture, compiler: Callable[[str, Architecture], Binary] = compile_source
+) -> Binary:
+    """What `compiler` gives, remembered on disk."""
     path = cache_path(source, architecture)
     try:
         return Binary.model_validate_json(path.read_bytes())
     except (FileNotFoundError, ValidationError):
-        binary = compile_source(source, architecture)
+        binary = compiler(source, architecture)
     write_atomically(path, binary.model_dump_json().encode(), durable=False)
     return binary
 

@@ -1,0 +1,42 @@
+"""Where a variant meets a backbone: what it asks of a configuration, and the template that patches it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from vibegemm.kernels.family.config import Config
+from vibegemm.kernels.family.product import Product
+from vibegemm.kernels.specs import Spec
+
+
+class InfeasibleError(Exception):
+    """A configuration cannot serve a spec. The message says why."""
+
+
+@dataclass(frozen=True)
+class Extension:
+    product: Product
+    template: str | None = None
+    """A path under `kernels/` to a template that extends `backbone`. A plain GEMM has none."""
+    context: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    shared_bytes: int = 0
+    """What its `shared_storage` block adds."""
+    registers: int = 0
+    """What it keeps live in each thread beside the accumulators."""
+    aligned: tuple[str, ...] = ()
+    """The tensors, beside the product's, whose rows must start on 16 bytes."""
+    preconditions: tuple[str, ...] = ()
+
+
+@lru_cache(maxsize=256)
+def product_of(spec: Spec) -> Product:
+    """The GEMM that a backbone computes for this spec, whatever the configuration."""
+    if not spec.has_core or not spec.core.is_plain:
+        raise InfeasibleError(f"no patch is known for {spec.variant_id}")
+    return Product.of(spec)
+
+
+def extend(spec: Spec, config: Config) -> Extension:
+    """Raises `InfeasibleError` where the spec's extra work does not fit this configuration."""
+    return Extension(product_of(spec))

@@ -1,0 +1,258 @@
+"""The layout of the Hopper backbone."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+from vibegemm.kernels.family.config import Config
+from vibegemm.kernels.family.layout import Operand, TiledLayout, require
+
+_MAX_STAGES = 24
+_BARRIER_BYTES = 16 * _MAX_STAGES
+_WORKING_REGISTERS = 24
+"""What a consumer needs for addresses, counters and its epilogue."""
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """How an operand's tile is cut into panels, and each panel among the blocks that share it."""
+
+    panels: int
+    rows: int
+    """Of a panel."""
+    box_rows: int
+    """Of a panel, that this block loads."""
+
+
+class WgmmaLayout(TiledLayout):
+    template = "family/templates/wgmma.cu.j2"
+    uses = frozenset(each.name for each in fields(Config)) - {"ldmatrix", "warps_m", "warps_n"}
+
+    def check(self) -> None:
+        require(self.architecture.name == "sm90a", "wgmma needs sm90a")
+        super().check()
+        self._check_pipeline()
+        self._check_tile()
+        self._check_store()
+        self.check_shared_memory()
+        require(not self.config.overlap_mma or self.stages > 1, "overlapped MMAs need two stages")
+        require(
+            self.fragment_columns // 2 + _WORKING_REGISTERS + 2 <= self.launch_registers,
+            f"one wgmma does not fit the {self.launch_registers} registers that a thread starts with",
+        )
+        needed = self.accumulators + self.held_chunks * self.chunk_columns // 4 + self.extension.registers
+        require(
+            needed + _WORKING_REGISTERS <= self.register_limit,
+            f"{needed} live values leave too few of a thread's {self.register_limit} registers",
+        )
+
+    def _check_pipeline(self) -> None:
+        config = self.config
+        require(config.load != "cp_async", "the Hopper backbone loads by threads or by TMA")
+        require(config.load != "tma" or config.swizzle, "TMA needs swizzle, or its boxes are 16 bytes wide")
+        require(config.load == "tma" or config.stages == 1, "a pipeline of several stages needs TMA")
+        require(config.load == "tma" or not self.specialised, "a producer warp needs TMA")
+        require(config.load == "tma" or config.cache_policy == "default", "cache policies need TMA")
+        require(config.stages <= _MAX_STAGES, f"stages must be at most {_MAX_STAGES}")
+        require(1 <= config.consumers <= 3, "consumers must be 1 to 3")
+        require(
+            config.cluster_m in (1, 2, 4) and config.cluster_n in (1, 2, 4), "a cluster's sides are 1, 2 or 4"
+        )
+        require(self.cluster <= 4, "a cluster has at most 4 blocks")
+        if not self.specialised:
+            require(not config.persistent, "a persistent scheduler needs a producer warp")
+            require(not config.overlap_mma, "overlapped MMAs need a producer warp")
+            require(self.cluster == 1, "multicast needs a producer warp")
+        if config.schedule == "pingpong":
+            require(config.consumers == 2 and config.persistent, "ping-pong needs two persistent consumers")
+        require(
+            not config.serpentine or config.persistent, "a serpentine K order needs a persistent scheduler"
+        )
+        require(0 <= config.prefetch <= 64, "prefetch must be 0 to 64")
+        require(
+            not config.prefetch or (config.dependent_launch and self.specialised),
+            "prefetching needs dependent launch and a producer warp",
+        )
+
+    def _check_tile(self) -> None:
+        config, weights = self.config, len(self.product.weights)
+        require(config.tile_k in (64, 128, 256), "tile_k must be 64, 128 or 256")
+        require(max(config.tile_m, config.tile_n) <= 256, "a tile's sides must be at most 256")
+        require(
+            self.fragment_columns % (8 * weights) == 0, f"wgmma's width must be a multiple of {8 * weights}"
+        )
+        if self.is_short:
+            require(
+                config.tile_m % 16 == 0 and self.tile_warps == 4,
+                "a short tile is 16, 32 or 48 rows of one consumer",
+            )
+            require(config.load == "tma", "a tile of fewer than 64 rows needs TMA")
+            require(
+                config.tile_m * 64 + config.tile_n * config.tile_k >= 64 * 64,
+                "wgmma would read past the stage",
+            )
+            require(self.operands[0].k_major, "a short tile needs an A that is contiguous along K")
+        else:
+            rows = config.tile_n if config.swap else config.tile_m
+            step = 16 * self.tile_warps
+            require(
+                rows % step == 0, f"{self.tile_warps // 4} consumers of a tile need a multiple of {step} rows"
+            )
+        require(weights == 1 or not config.swap, "paired weights cannot be swapped")
+        require(weights == 1 or config.load == "tma", "paired weights need TMA")
+        for operand in self.operands:
+            require(
+                operand.k_major or operand.extent % 64 == 0, "a transposed operand's tile is a multiple of 64"
+            )
+            require(
+                operand.k_major or operand.extent == self._side(operand),
+                "paired weights cannot be transposed",
+            )
+            require(
+                self.boxes(operand).box_rows % 8 == 0 and operand.extent % operand.sharers == 0,
+                "each block's share of a multicast tile must be a multiple of 8 rows",
+            )
+
+    def _check_store(self) -> None:
+        config = self.config
+        require(config.store == "direct" or not config.swap, "a swapped product is stored directly")
+        require(
+            config.store != "tma" or self.result_columns % 16 == 0,
+            "a TMA store needs a multiple of 16 columns",
+        )
+        require(config.store == "tma" or not self.streams_output, "a policy for the output needs a TMA store")
+        if config.defer_store:
+            require(
+                config.store == "tma" and config.persistent and config.schedule == "cooperative",
+                "a deferred store needs TMA stores and persistent cooperative consumers",
+            )
+
+    def _side(self, operand: Operand) -> int:
+        return self.config.tile_m if operand.tile == "a" else self.config.tile_n
+
+    def boxes(self, operand: Operand) -> Boxes:
+        tile_k = self.config.tile_k
+        if operand.k_major:
+            return Boxes(tile_k // self.panel, self._side(operand), operand.extent // operand.sharers)
+        return Boxes(operand.extent // self.panel, tile_k, tile_k // operand.sharers)
+
+    def multicast_mask(self, operand: Operand) -> str:
+        """The ranks that share this operand's tile, as a CUDA expression."""
+        cluster_m, cluster_n = self.config.cluster_m, self.config.cluster_n
+        if operand.tile == "a":
+            return f"{sum(1 << rank * cluster_m for rank in range(cluster_n)):#b} << rank_m"
+        return f"{(1 << cluster_m) - 1:#b} << rank_n * CLUSTER_M"
+
+    @property
+    def specialised(self) -> bool:
+        return self.config.schedule != "uniform"
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the tile has fewer rows than wgmma computes."""
+        return self.config.tile_m < 64 and not self.config.swap
+
+    @property
+    def streams_output(self) -> bool:
+        return self.config.cache_policy.endswith("output")
+
+    @property
+    def panel(self) -> int:
+        return 64 if self.config.swizzle else 8
+
+    @property
+    def tile_warps(self) -> int:
+        return 4 if self.config.schedule == "pingpong" else 4 * self.config.consumers
+
+    @property
+    def fragments(self) -> int:
+        rows = self.config.tile_n if self.config.swap else self.config.tile_m
+        return max(1, rows // (16 * self.tile_warps))
+
+    @property
+    def fragment_stride(self) -> int:
+        return 64
+
+    @property
+    def fragment_columns(self) -> int:
+        return self.config.tile_m if self.config.swap else self.config.tile_n
+
+    @property
+    def consumer_registers(self) -> int | None:
+        """What setmaxnreg gives a consumer, where an even share would be too few."""
+        if not self.specialised or self.config.consumers == 1 or self.config.blocks_per_sm > 1:
+            return None
+        if self.config.consumers == 3:
+            return 160
+        return 240 if self.accumulators + self.extension.registers > 176 else 232
+
+    @property
+    def producer_registers(self) -> int:
+        consumers = self.config.consumers
+        return (consumers + 1) * self.launch_registers - consumers * self.register_limit
+
+    @property
+    def threads(self) -> int:
+        # setmaxnreg acts on whole warpgroups; without it, one warp is producer enough.
+        producer = 128 if self.consumer_registers else 32 * self.specialised
+        return 128 * self.config.consumers + producer
+
+    @property
+    def register_limit(self) -> int:
+        return self.consumer_registers or self.launch_registers
+
+    @property
+    def chunk_columns(self) -> int:
+        """The width of the pieces in which a warp stages its results."""
+        widths = (64, 32) if self.config.store == "tma" else ()
+        return next((width for width in widths if self.result_columns % width == 0), self.result_columns)
+
+    @property
+    def chunk_swizzle(self) -> int:
+        return 2 * self.chunk_columns if self.chunk_columns in (32, 64) else 0
+
+    @property
+    def storing_warps(self) -> int:
+        return (
+            self.config.tile_m // 16
+            if self.is_short and self.config.consumers == 1
+            else 4 * self.config.consumers
+        )
+
+    @property
+    def chunks(self) -> int:
+        """Of one warp's part of a tile."""
+        return self.fragments * self.result_columns // self.chunk_columns
+
+    @property
+    def held_chunks(self) -> int:
+        return self.chunks - self.buffers if self.config.defer_store else 0
+
+    @cached_property
+    def _buffer_bytes(self) -> int:
+        """Of one buffer for each warp."""
+        padding = {"direct": -self.chunk_columns, "staged": 8, "tma": 0}[self.config.store]
+        return self.storing_warps * 16 * (self.chunk_columns + padding) * 2
+
+    @cached_property
+    def _room(self) -> int:
+        return self.shared_limit - self.extension.shared_bytes - _BARRIER_BYTES
+
+    @cached_property
+    def stages(self) -> int:
+        least_buffers = (
+            2 if self.config.store == "tma" and self.chunks > 1 and self.chunk_columns <= 64 else 1
+        )
+        fitting = (self._room - least_buffers * self._buffer_bytes) // self.stage_bytes
+        return self.config.stages or min(fitting, _MAX_STAGES)
+
+    @cached_property
+    def buffers(self) -> int:
+        """Output chunks that a warp can have on their way. They take the room that the stages leave."""
+        if self.config.store != "tma":
+            return 1
+        return max(1, min(self.chunks, (self._room - self.stages * self.stage_bytes) // self._buffer_bytes))
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        buffers = self.stages * self.stage_bytes + self.buffers * self._buffer_bytes
+        return buffers + self.extension.shared_bytes + _BARRIER_BYTES
