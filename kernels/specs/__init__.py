@@ -1,7 +1,7 @@
 """Specs: tensors, dimensions and a graph of operations, from which all else about a kernel derives."""
 
 from vibegemm.kernels.specs.graph import Core, Step
-from vibegemm.kernels.specs.loading import builtin_ids, load_spec
+from vibegemm.kernels.specs.loading import backbone_of, builtin_ids, load_spec
 from vibegemm.kernels.specs.model import Spec
 from vibegemm.kernels.specs.parts import Op, Tensor
 from vibegemm.kernels.specs.shapes import format_shape, parse_shape, solve_dimensions
@@ -12,6 +12,7 @@ __all__ = [
     "Spec",
     "Step",
     "Tensor",
+    "backbone_of",
     "builtin_ids",
     "format_shape",
     "load_spec",

@@ -1,12 +1,14 @@
 """Reading a spec from its id or its JSON."""
 
 import json
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
 from vibegemm.kernels.dtypes import parse_dtype
 from vibegemm.kernels.errors import InputError
+from vibegemm.kernels.expressions import evaluate
 from vibegemm.kernels.specs.model import SIXTEEN_BIT, Spec
 
 MAX_SPEC_LENGTH = 64 * 1024
@@ -60,3 +62,20 @@ def _retyped(spec: Spec, dtype: str) -> Spec:
         if "dtype" in typed and parse_dtype(typed["dtype"]).name in SIXTEEN_BIT:
             typed["dtype"] = dtype
     return Spec.of(written)
+
+
+def backbone_of(spec: Spec, dimensions: Mapping[str, int]) -> tuple[Spec, dict[str, int]] | None:
+    """The plain GEMM that does the work of a variant's core at one shape, if there is one."""
+    products = [step for step in spec.steps if step.operation.extents]
+    if not products or products[0].operation.name != "gemm" or spec.core.dtype not in SIXTEEN_BIT:
+        return None
+    core = spec.core
+    sizes = {"M": core.m, "N": core.n, "K": core.k} | ({} if core.batch == "1" else {"L": core.batch})
+    plain = load_spec("gemm", core.dtype)
+    tensors = {name: dict(tensor) for name, tensor in plain.tensors.items()}
+    for name, operand in (("A", core.a), ("B", core.b)):
+        tensors[name]["layout"] = spec.tensors[operand].layout if operand in spec.inputs else "row"
+    if "L" in sizes:
+        tensors = {name: {**each, "shape": ("L", *each["shape"])} for name, each in tensors.items()}
+    plain = plain.revised(tensors=tensors, shapes=() if "L" in sizes else plain.shapes)
+    return plain, {name: evaluate(sizes[name], dimensions) for name in plain.dimensions}
