@@ -76,6 +76,8 @@ class Kernel(_Table):
     """Dynamic shared memory, in bytes."""
     dependent_launch: bool = False
     """Whether it may start before the previous kernel ends, and so runs `griddepcontrol.wait` itself."""
+    cooperative: bool = False
+    """Whether its blocks wait for one another, so that the driver must run them all at once."""
     when: Size = 1
     """It is launched only where this is not zero."""
 

@@ -91,6 +91,7 @@ class Launch:
     shared_memory: int
     dependent_launch: bool
     arguments: tuple[Argument, ...]
+    cooperative: bool = False
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,7 @@ def resolve(
             shared_memory=evaluate(kernel.shared_memory, values),
             dependent_launch=kernel.dependent_launch,
             arguments=tuple(map(argument, kernel.args)),
+            cooperative=kernel.cooperative,
         )
         for kernel in header.kernel
         if evaluate(kernel.when, values)

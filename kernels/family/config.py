@@ -67,6 +67,8 @@ class Config:
     dependent_launch: bool = False
     prefetch: int = 0
     """K blocks that are fetched into L2 while the previous kernel is still running."""
+    fuse_rows: bool = False
+    """Whether a variant's row reductions finish in the epilogue, with blocks trading partial results."""
     repack: bool = False
     """Whether operands that miss 16-byte alignment are first copied to where they meet it."""
 

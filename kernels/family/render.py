@@ -17,7 +17,7 @@ from vibegemm.kernels.specs import Spec
 
 @cache
 def templates() -> jinja2.Environment:
-    """Every CUDA template, named by its path under `kernels/`. The family's own go by their short names too."""
+    """Every CUDA template, by its path under `kernels/`. The family's own have short names too."""
     here = Path(__file__).parent
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader([here / "templates", here.parent]),
