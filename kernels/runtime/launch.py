@@ -166,7 +166,7 @@ def _encode(tensor_map: TensorMap, address: int) -> Any:
     swizzle, promotion = tensor_map.swizzle, tensor_map.l2_promotion
     return checked(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.dtype.tensor_map}"],
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{tensor_map.dtype.tensor_map}"),
             len(tensor_map.shape),
             address + tensor_map.offset,
             [driver.cuuint64_t(size) for size in tensor_map.shape],
@@ -174,10 +174,13 @@ def _encode(tensor_map: TensorMap, address: int) -> Any:
             [driver.cuuint32_t(side) for side in tensor_map.box],
             [driver.cuuint32_t(1) for _ in tensor_map.box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"],
-            driver.CUtensorMapL2promotion[
-                f"CU_TENSOR_MAP_L2_PROMOTION_{f'L2_{promotion}B' if promotion else 'NONE'}"
-            ],
+            getattr(
+                driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}"
+            ),
+            getattr(
+                driver.CUtensorMapL2promotion,
+                f"CU_TENSOR_MAP_L2_PROMOTION_{f'L2_{promotion}B' if promotion else 'NONE'}",
+            ),
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
