@@ -1,14 +1,28 @@
-"""The next step of a run. The planner keeps no state: all that it knows of a run is the `History`."""
+"""The next step of a run. The planner keeps no state: all that it knows of a run is the `History`.
+
+The first trajectory climbs from the naive kernel a record at a time. Each later one shares most of its
+records with the head, so it is taken in one step. Strategies that have no recipe come last.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from vibegemm.kernels.family.config import Config
-from vibegemm.knowledge.record import Record
+from vibegemm.kernels.family.problem import Problem
+from vibegemm.knowledge import guidance
+from vibegemm.knowledge.compatibility import unmet
+from vibegemm.knowledge.facets import facts
+from vibegemm.knowledge.memory import Memory, recall
+from vibegemm.knowledge.ranking import family_space, ranked
+from vibegemm.knowledge.record import Record, digest
+from vibegemm.knowledge.repository import repository
+from vibegemm.knowledge.route import Move, difference, route, settings
+from vibegemm.knowledge.space import Trajectory, applicable, fields
 
-if TYPE_CHECKING:
-    from vibegemm.kernels.family.problem import Problem
+TRAJECTORIES = 8
+"""How many are tried before the strategies that have no recipe."""
+_ADVICE = "advice"
 
 
 @dataclass(frozen=True)
@@ -27,7 +41,7 @@ class History:
     """The configuration that the head descends from, or None for a kernel from outside the family."""
     steps: Sequence[PastStep] = ()
     source: str = ""
-    """The head's text, so that a foreign kernel is not taught what it already does."""
+    """The head's text, so that a kernel is not taught what it already does."""
     gpu: str | None = None
     """The card whose remembered measurements count."""
 
@@ -36,6 +50,7 @@ class History:
 class PlannedStep:
     trajectory: str
     record: Record
+    title: str
     guidance: str
     base: Config | None = None
     """What the step changes: the head, or for a foreign kernel the family's kernel without this step."""
@@ -43,10 +58,100 @@ class PlannedStep:
     """What it becomes. None, like `base`, where the record has no recipe."""
 
 
-def remaining_steps(problems: Sequence["Problem"], history: History) -> Iterator[PlannedStep]:
-    """The steps to come if each is accepted. All those with a recipe come first."""
-    return iter(())
-
-
-def next_step(problems: Sequence["Problem"], history: History) -> PlannedStep | None:
+def next_step(problems: Sequence[Problem], history: History) -> PlannedStep | None:
     return next(remaining_steps(problems, history), None)
+
+
+def remaining_steps(
+    problems: Sequence[Problem], history: History, memories: Sequence[Memory] | None = None
+) -> Iterator[PlannedStep]:
+    """The steps to come if each is accepted. All those with a recipe come first."""
+    memories = memories or [recall(problem, history.gpu) for problem in problems]
+    planner = _Planner(tuple(problems), history, memories)
+    yield from planner.climb()
+    # Comparing ends takes proposals, which a foreign kernel does not get.
+    if history.head is not None:
+        yield from planner.jumps()
+    yield from planner.advice()
+
+
+def _name(kind: str, end: Config) -> str:
+    return f"{kind}-{digest(end.recipe())[:6]}"
+
+
+class _Planner:
+    def __init__(self, problems: tuple[Problem, ...], history: History, memories: Sequence[Memory]) -> None:
+        self.problems, self.history, self.memories = problems, history, memories
+        self.repository = repository()
+        self.space = family_space(self.repository, problems)
+        self.ends = ranked(problems, memories)
+        self.accepted = [step.config for step in history.steps if step.config and step.outcome == "accepted"]
+        self.head = history.head or (self.accepted or [Config()])[-1]
+        self.tried = {self.head, *(step.config for step in history.steps if step.config)}
+        self.begun = {step.trajectory for step in history.steps} - {_ADVICE}
+
+    def climb(self) -> Iterator[PlannedStep]:
+        steps = self.history.steps
+        if steps:
+            goes_on = all(s.trajectory == steps[0].trajectory and s.outcome != "rolled_back" for s in steps)
+            ends = [end for end in self.ends if goes_on and _name("climb", end) == steps[0].trajectory]
+        else:
+            ends = self.ends if self.head == Config() else []
+        for end, trajectory in self._trajectories(ends):
+            abandoned = {step.record for step in steps if step.outcome == "abandoned"}
+            records = tuple(record for record in trajectory if record.id not in abandoned)
+            for move in route(records, end, self.problems, [*self.accepted, self.head], self.tried):
+                if self.history.head is None and self._is_present(move.records[0]):
+                    self.head = move.config
+                else:
+                    yield self._take(_name("climb", end), move, guidance.for_climb(move, end))
+            return
+
+    def jumps(self) -> Iterator[PlannedStep]:
+        for end, trajectory in self._trajectories(self.ends):
+            if len(self.begun) >= TRAJECTORIES:
+                return
+            if end not in self.tried:
+                changed = difference(self.head, end).keys()
+                # A field that goes back to its default has no record in the new trajectory, but had in the old.
+                by_field = {
+                    field: record for record in (*self._in_head(), *trajectory) for field in fields(record)
+                }
+                records = {by_field[field].id: by_field[field] for field in changed if field in by_field}
+                move = Move(tuple(records.values()) or trajectory, self.head, end)
+                yield self._take(_name("jump", end), move, guidance.for_jump(move))
+
+    def advice(self) -> Iterator[PlannedStep]:
+        architecture = self.problems[0].architecture.name
+        offered = {step.record for step in self.history.steps}
+        situations = [{**facts(problem), **settings(self.head)} for problem in self.problems]
+        strategies = (each for each in self.repository.select(architecture) if each.kind == "curated")
+        records = applicable((each for each in strategies if not each.recipe), situations)
+        records.sort(key=lambda record: -sum(memory.gain(record.id) for memory in self.memories))
+        for record in records:
+            verdicts = {
+                each.id: self.repository.verdict(record, each, architecture) for each in self._in_head()
+            }
+            conflicts = any(verdict.verdict == "conflict" for verdict in verdicts.values())
+            if not (conflicts or record.id in offered or self._is_present(record)):
+                yield PlannedStep(_ADVICE, record, *guidance.for_advice(record, verdicts))
+
+    def _trajectories(self, ends: Sequence[Config]) -> Iterator[tuple[Config, Trajectory]]:
+        """Those ends that the graphs allow."""
+        for end in ends:
+            if trajectory := self.space.leading_to(settings(end)):
+                yield end, trajectory
+
+    def _in_head(self) -> Trajectory:
+        in_use = self.space.leading_to(settings(self.head)) or ()
+        return tuple(record for record in in_use if not unmet(record, settings(self.head)))
+
+    def _is_present(self, record: Record) -> bool:
+        source = self.history.source.lower()
+        return any(primitive.lower() in source for primitive in record.primitives)
+
+    def _take(self, trajectory: str, move: Move, words: tuple[str, str]) -> PlannedStep:
+        self.head = move.config
+        self.tried.add(move.config)
+        self.begun.add(trajectory)
+        return PlannedStep(trajectory, move.records[0], *words, move.base, move.config)

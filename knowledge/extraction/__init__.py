@@ -1,0 +1,1 @@
+"""Making the corpus: reading CUTLASS, and our own curated texts, into records."""
