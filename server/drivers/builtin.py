@@ -1,0 +1,139 @@
+"""The built-in driver. It submits the server's proposals and nothing else, so it needs no model."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mcp import Client
+from mcp_types import TextContent
+
+from vibegemm.kernels.errors import VibeGemmError
+from vibegemm.kernels.specs import Spec, backbone_of, format_shape
+
+Reply = dict[str, Any]
+
+GPU_BUDGET = 60.0
+CPU_BUDGET = 40.0
+"""Seconds in which steps may begin."""
+_BACKBONE_SHARE = 0.6
+"""Of the budget. The rest is for the variant, whose best tile often differs."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """What became of one candidate."""
+
+    candidate: str
+    title: str
+    outcome: str
+    """The decision on it, or the verdict with which it failed."""
+    tflops: float | None = None
+    speedup_over_cublas: float | None = None
+
+    @classmethod
+    def of(cls, title: str, reply: Reply) -> "Row":
+        outcome = reply["decision"] if reply["verdict"] in ("passed", "unchecked") else reply["verdict"]
+        return cls(reply["candidate"], title, outcome, reply.get("tflops"), reply.get("speedup_over_cublas"))
+
+
+class BuiltinDriver:
+    def __init__(
+        self,
+        client: Client,
+        budget: float | None,
+        on_activity: Callable[[str], None],
+        on_row: Callable[[Row], None],
+    ) -> None:
+        self.run_id = ""
+        self.rows: list[Row] = []
+        self.out_of_time = False
+        self._client, self._budget = client, budget
+        self._on_activity, self._on_row = on_activity, on_row
+        self._started = time.monotonic()
+        self._has_gpu = False
+
+    async def call(self, tool: str, **arguments: Any) -> Reply:
+        """One call about this run. A tool error is raised."""
+        about = {"run_id": self.run_id} if self.run_id else {}
+        result = await self._client.call_tool(tool, about | arguments)
+        if result.is_error:
+            raise VibeGemmError(
+                " ".join(each.text for each in result.content if isinstance(each, TextContent))
+            )
+        reply: Reply = result.structured_content
+        return reply
+
+    async def start(
+        self, spec: Spec, shapes: Sequence[dict[str, int]], architecture: str | None, source: str | None
+    ) -> None:
+        """Bring a run as far as a head that computes the spec: for a variant, by way of a refined backbone."""
+        backbones = (
+            []
+            if source or (spec.has_core and spec.core.is_plain)
+            else [backbone_of(spec, shape) for shape in shapes]
+        )
+        plain = [each for each in backbones if each]
+        first, first_shapes = (plain[0][0], [shape for _, shape in plain]) if plain else (spec, shapes)
+        self._on_activity("Checking the starting kernel")
+        started = await self.call(
+            "start_run",
+            spec=first.text,
+            shapes=_texts(first, first_shapes),
+            architecture=architecture,
+            source=source,
+        )
+        self.run_id, self._has_gpu = started["run_id"], started["gpu"] is not None
+        self._add(Row.of("Your kernel" if source else "Naive kernel", started["head"]))
+        if plain:
+            await self.refine(_BACKBONE_SHARE)
+            await self._integrate(spec, _texts(spec, shapes))
+
+    async def resume(self, run_id: str) -> None:
+        """Go on with a run. Where it meets a GPU, its provisional kernels are checked and timed first."""
+        self.run_id = run_id
+        self._on_activity("Checking and timing what is provisional")
+        head = (await self.call("run_status", wait=0))["head"]
+        profiled = await self.call("profile", candidate=head["candidate"] if head else "head")
+        self._has_gpu = profiled["timed"]
+        self._add(Row.of(head["title"], profiled))
+
+    async def refine(self, share: float = 1) -> None:
+        """Take proposals until there are none, or this share of the budget has passed."""
+        budget = (GPU_BUDGET if self._has_gpu else CPU_BUDGET) if self._budget is None else self._budget
+        self.out_of_time = False
+        while time.monotonic() - self._started < budget * share:
+            step = await self.call("next_trajectory_step", proposals_only=True)
+            if step["done"]:
+                return
+            title = step["title"]
+            self._on_activity(title)
+            reply = await self.call("compile_and_check", proposal=step["proposal"])
+            if reply["verdict"] in ("passed", "unchecked"):
+                reply = await self.call("profile", candidate=reply["candidate"])
+            self._add(Row.of(title, reply))
+        self.out_of_time = True
+
+    def _add(self, row: Row) -> None:
+        self.rows.append(row)
+        self._on_row(row)
+
+    async def _integrate(self, variant: Spec, shapes: list[str]) -> None:
+        title = f"Fuse {variant.variant_id}"
+        self._on_activity(title)
+        status = await self.call("run_status", wait=0)
+        if status["best"] and status["best"] != status["head"]:
+            await self.call("rollback", candidate="best")
+        located = await self.call("localize_patch", variant=variant.text, shapes=shapes)
+        if not located["proposal"]:
+            raise VibeGemmError(f"{variant.variant_id} has no ready proposal. {located['next']}")
+        checked = await self.call("compile_and_check", proposal=located["proposal"])
+        if checked["verdict"] not in ("passed", "unchecked"):
+            faults = " ".join(each["message"] for each in checked["diagnostics"][:3])
+            raise VibeGemmError(f"The proposal for {variant.variant_id} gives {checked['verdict']}. {faults}")
+        await self.call("commit_integration", candidate=checked["candidate"])
+        self._add(Row.of(title, await self.call("profile", candidate=checked["candidate"])))
+
+
+def _texts(spec: Spec, shapes: Sequence[dict[str, int]]) -> list[str]:
+    return [format_shape(spec, shape) for shape in shapes]
