@@ -4,12 +4,15 @@ import heapq
 import math
 from collections.abc import Callable, Iterable
 
-from vibegemm.kernels.cost import hopper
+from vibegemm.kernels.cost import ampere, hopper
 from vibegemm.kernels.cost.model import estimate
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.problem import Problem
 
-_SPACES: dict[str, Callable[[Problem], Iterable[Config]]] = {"sm90a": hopper.space}
+_SPACES: dict[str, Callable[[Problem], Iterable[Config]]] = {
+    **dict.fromkeys(("sm75", "sm80", "sm86", "sm89", "sm90"), ampere.space),
+    "sm90a": hopper.space,
+}
 
 
 def shortlist(problem: Problem, count: int) -> list[Config]:

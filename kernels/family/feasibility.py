@@ -7,11 +7,12 @@ from vibegemm.kernels.expressions import evaluate, names
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import InfeasibleError, extend
 from vibegemm.kernels.family.layout import Layout, NaiveLayout
+from vibegemm.kernels.family.mma_sync import MmaSyncLayout
 from vibegemm.kernels.family.problem import Problem
 from vibegemm.kernels.family.wgmma import WgmmaLayout
 from vibegemm.kernels.specs import Spec
 
-_BACKBONES: dict[str, type[Layout]] = {"scalar": NaiveLayout, "wgmma": WgmmaLayout}
+_BACKBONES: dict[str, type[Layout]] = {"scalar": NaiveLayout, "mma_sync": MmaSyncLayout, "wgmma": WgmmaLayout}
 
 
 @lru_cache(maxsize=16384)
