@@ -1,0 +1,240 @@
+"""Shared memory, with the shadow state that finds races and reads of what nothing wrote."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from vibegemm.sandbox.interpreter.clocks import Clocks, Engine
+from vibegemm.sandbox.interpreter.errors import Fault, ThreadFault
+from vibegemm.sandbox.interpreter.formats import Array, Type
+from vibegemm.sandbox.interpreter.memory import Region
+from vibegemm.sandbox.interpreter.threads import WARP, Geometry, warps_of
+
+RESERVED = 1024
+"""The GPU keeps the first bytes of a block's shared memory for itself."""
+RANK_SHIFT = 24
+"""Above these bits, an address that `mapa` made holds one more than its block's rank."""
+CHUNK = 16
+
+# A write's stamp is its time, above its author: the agent, and the lane within it.
+_AUTHOR_BITS = 20
+_AUTHOR = (1 << _AUTHOR_BITS) - 1
+_ENGINES = {
+    Engine.THREADS: ("warp {}", "Put a barrier between them"),
+    Engine.WGMMA: ("the wgmma of warp {}'s warpgroup", "It needs wgmma.wait_group first, then a barrier"),
+    Engine.BULK_STORE: (
+        "the bulk store of warp {}",
+        "It needs cp.async.bulk.wait_group first, then a barrier",
+    ),
+    Engine.CP_ASYNC: ("the cp.async of warp {}", "It needs cp.async.wait_group first, then a barrier"),
+}
+
+
+@dataclass
+class Access:
+    """Some accesses of one instruction. Each field has a row an access; `granules` has columns too."""
+
+    granules: Array
+    threads: Array
+    agents: Array
+    known: Array
+    """Clocks, of which `rows` gives each access its own."""
+    rows: Array
+
+
+class SharedMemory(Region):
+    """That of all the blocks of a wave, one after another."""
+
+    def __init__(self, geometry: Geometry, clocks: Clocks, end: int, granule: int) -> None:
+        """`granule` is the size of the kernel's smallest write, so nothing finer needs a shadow."""
+        self.stride = -(-end // 1024) * 1024
+        # All ones are NaN in every floating-point format.
+        super().__init__("shared memory", np.full(geometry.blocks * self.stride, 0xFF, np.uint8))
+        self.geometry, self.clocks, self.end = geometry, clocks, end
+        self.poisoned: Fault | None = None
+        """The first read of unwritten memory by a matrix instruction. It is a fault if it reaches a result."""
+        self._shift = granule.bit_length() - 1
+        readers = Engine.CP_ASYNC * clocks.warps
+        self._stamps = np.zeros(len(self.data) >> self._shift, np.int64)
+        self._reads = np.zeros((readers, len(self._stamps)), np.int32)
+        self._latest_reads = np.zeros(readers, np.int32)
+        self._visits = np.zeros((geometry.blocks, clocks.agents), np.int32)
+        self._flags = np.zeros((geometry.blocks // geometry.cluster_size, clocks.agents), np.int32)
+
+    def locate(self, offsets: Array, threads: Array, size: int, alignment: int) -> Array:
+        blocks = self.geometry.block[threads]
+        if offsets.max() >> RANK_SHIFT > 0:
+            ranks, cluster = (offsets >> RANK_SHIFT) - 1, self.geometry.cluster_size
+            mapped = (ranks >= 0) & (ranks < cluster)
+            blocks = np.where(mapped, blocks - blocks % cluster + ranks, blocks)
+            offsets = np.where(mapped, offsets & (1 << RANK_SHIFT) - 1, offsets)
+        self.check(offsets, threads, size, alignment, RESERVED, self.end)
+        positions: Array = blocks * self.stride + offsets
+        return positions
+
+    def access(self, positions: Array, threads: Array, size: int, engine: Engine = Engine.THREADS) -> Access:
+        """Accesses of `size` bytes at each position. A thread may have a row of positions."""
+        granules = (positions >> self._shift).reshape(len(threads), -1)
+        if size >> self._shift > 1:
+            granules = (granules[..., None] + np.arange(size >> self._shift)).reshape(len(threads), -1)
+        warps = threads >> 5
+        return Access(granules, threads, self.clocks.agent(engine, warps), self.clocks.known, warps)
+
+    def load(self, positions: Array, threads: Array, dtype: Type, count: int) -> Array:
+        self.read(self.access(positions, threads, dtype.itemsize * count))
+        self.visit_peers(positions, threads)
+        return self.peek(positions, dtype, count)
+
+    def store(self, positions: Array, threads: Array, values: Array, engine: Engine = Engine.THREADS) -> None:
+        def holds_values() -> Array:
+            same: Array = (self.peek(positions, values.dtype, values.shape[1]) == values).all(axis=1)
+            return same
+
+        self.write(self.access(positions, threads, values[0].nbytes, engine), holds_values)
+        self.visit_peers(positions, threads)
+        self.poke(positions, values)
+        if not np.array_equal(self.peek(positions, values.dtype, values.shape[1]), values):
+            first = np.argmin(holds_values())
+            deed = (
+                f"writes {self.place(positions[first])}, while another thread writes a different value there"
+            )
+            raise ThreadFault("race", threads[first], deed)
+
+    def synchronise(self, positions: Array, threads: Array, size: int, *, reads: bool, writes: bool) -> None:
+        """Such accesses may race with each other, and pass on what their warps know, as flags do."""
+        access = self.access(positions, threads, size)
+        if reads and not self._stamps[access.granules].all():
+            self._unwritten(access, self._stamps[access.granules] == 0, poisons=False)
+        now, warps = self.clocks.tick(), warps_of(threads)
+        self.visit_peers(positions, threads)
+        if writes:
+            self._stamps[access.granules] = now << _AUTHOR_BITS | self._authors(access)
+            self.clocks.order_lanes(warps)
+            np.maximum.at(self._flags, warps // self.clocks.warps, self.clocks.known[warps])
+        if reads:
+            self.clocks.acquire(warps, self._flags[warps // self.clocks.warps])
+
+    def read(self, access: Access, *, poisons: bool = False, by_async_proxy: bool = False) -> Array | None:
+        """Check and record reads. If unwritten memory `poisons`, returns which granules were such."""
+        stamps = self._stamps.take(access.granules)
+        self._check_writes(access, stamps, "reads")
+        if by_async_proxy:
+            self._check_proxy(access, stamps)
+        now = self.clocks.tick()
+        self._reads.reshape(-1)[access.agents[:, None] * len(self._stamps) + access.granules] = now
+        self._latest_reads[access.agents] = now
+        return None if stamps.all() else self._unwritten(access, stamps == 0, poisons)
+
+    def write(self, access: Access, changes_nothing: Callable[[], Array] | None = None) -> None:
+        """Check and record writes."""
+        self._check_writes(access, self._stamps.take(access.granules), "writes", changes_nothing)
+        self._check_reads(access)
+        self._stamps[access.granules] = self.clocks.tick() << _AUTHOR_BITS | self._authors(access)
+
+    def visit(self, positions: Array | int, agents: Array | int) -> None:
+        """Note an access that its block must outlive."""
+        self._visits[positions // self.stride, agents] = self.clocks.now
+
+    def visit_peers(self, positions: Array, threads: Array) -> None:
+        if self.geometry.cluster_size > 1:
+            remote = positions // self.stride != self.geometry.block[threads]
+            self.visit(positions[remote], self.clocks.agent(Engine.THREADS, threads[remote] // WARP))
+
+    def check_exits(self) -> None:
+        """Once a wave has ended: no block may have left while its shared memory was in use."""
+        known = self.clocks.known.reshape(self.geometry.blocks, -1, self.clocks.agents).max(axis=1)
+        for block, agent in np.argwhere(self._visits > known)[:1].tolist():
+            thread, time = block * self.geometry.stride, self._visits[block, agent]
+            who, remedy = self._describe(agent, time)
+            if agent < self.clocks.warps:
+                remedy = "End the kernel with a cluster barrier"
+            message = f"may exit while {who} still uses its shared memory. {remedy}."
+            raise Fault(
+                "race", f"{self.geometry.name_block(thread).capitalize()} {message}", self._line(time)
+            )
+
+    def place(self, position: int) -> str:
+        return f"shared memory at offset {position % self.stride - RESERVED}"
+
+    def _authors(self, access: Access) -> Array:
+        authors: Array = (access.agents << 5 | access.threads & WARP - 1)[:, None]
+        return authors
+
+    def _check_writes(
+        self, access: Access, stamps: Array, verb: str, harmless: Callable[[], Array] | None = None
+    ) -> None:
+        authors = stamps & _AUTHOR
+        known = access.known.take((access.rows * self.clocks.agents)[:, None] + (authors >> 5))
+        racing = known < stamps >> _AUTHOR_BITS
+        if not racing.any():
+            return
+        own = self.clocks.agent(Engine.THREADS, access.threads >> 5) << 5 | access.threads & WARP - 1
+        racing &= authors != own[:, None]
+        if harmless and racing.any():
+            racing &= ~harmless()[:, None]
+        for row, column in np.argwhere(racing)[:1].tolist():
+            time, author = divmod(int(stamps[row, column]), 1 << _AUTHOR_BITS)
+            raise self._race(access, row, column, f"{verb} {{}}, which {{}} writes", author >> 5, time)
+
+    def _check_reads(self, access: Access) -> None:
+        # After a barrier every earlier read is known, and there is nothing to look up.
+        readers = len(self._latest_reads)
+        known = access.known[warps_of(access.rows * WARP), :readers]
+        for agent in np.flatnonzero((known < self._latest_reads).any(axis=0)).tolist():
+            times = self._reads[agent].take(access.granules)
+            racing = times > access.known[access.rows, agent][:, None]
+            if racing.any():
+                racing &= (self.clocks.agent(Engine.THREADS, access.threads >> 5) != agent)[:, None]
+                for row, column in np.argwhere(racing)[:1].tolist():
+                    raise self._race(
+                        access, row, column, "writes {}, which {} reads", agent, times[row, column]
+                    )
+
+    def _check_proxy(self, access: Access, stamps: Array) -> None:
+        agents = (stamps & _AUTHOR) >> 5
+        generic = agents < self.clocks.warps
+        if not generic.any():
+            return
+        fenced = self.clocks.fenced[(access.threads // WARP // self.clocks.warps)[:, None], agents * generic]
+        for row, column in np.argwhere(generic & (fenced < stamps >> _AUTHOR_BITS))[:1].tolist():
+            who, _ = self._describe(agents[row, column], stamps[row, column] >> _AUTHOR_BITS)
+            deed = f"reads {self.place(access.granules[row, column] << self._shift)} through the async proxy"
+            remedy = "The writer needs fence.proxy.async before the barrier"
+            raise ThreadFault("race", access.threads[row], f"{deed}, after {who} wrote it. {remedy}")
+
+    def _unwritten(self, access: Access, unwritten: Array, poisons: bool) -> Array:
+        row, column = np.argwhere(unwritten)[0]
+        deed = f"reads {self.place(access.granules[row, column] << self._shift)}, which nothing wrote before"
+        if not poisons:
+            raise ThreadFault("uninitialised", access.threads[row], deed)
+        if self.poisoned is None:
+            message = f"A matrix instruction of {self.geometry.name(access.threads[row])} {deed}"
+            self.poisoned = Fault("uninitialised", message, self._line(self.clocks.now))
+        return unwritten
+
+    def _race(self, access: Access, row: int, column: int, deed: str, agent: int, time: int) -> ThreadFault:
+        who, remedy = self._describe(agent, time)
+        if agent == self.clocks.agent(Engine.THREADS, access.threads[row] // WARP):
+            who, remedy = f"another lane of {who}", "Put __syncwarp() between them"
+        deed = deed.format(self.place(access.granules[row, column] << self._shift), who)
+        return ThreadFault("race", access.threads[row], f"{deed}, and nothing orders the two. {remedy}")
+
+    def _describe(self, agent: int, time: int) -> tuple[str, str]:
+        """Who made an access, and how to wait for it."""
+        who, remedy = "an asynchronous copy", "Wait for its mbarrier's phase, with all its bytes expected"
+        if agent < self.clocks.first_mbarrier:
+            engine, warp = divmod(agent, self.clocks.warps)
+            rank, warp = divmod(warp, self.geometry.stride // WARP)
+            who, remedy = _ENGINES[Engine(engine)]
+            who = who.format(warp) + (f" in rank {rank}" if self.geometry.cluster_size > 1 else "")
+        return f"{who} at line {self._line(time)}", remedy
+
+    def _line(self, time: int) -> int | None:
+        return next(iter(self.clocks.lines[time]), None)
+
+
+def swizzle(addresses: Array, span: Array | int, phase: Array | int = 0) -> Array:
+    """Permute the 16-byte chunks within each `span` bytes by the number of their 128-byte row."""
+    swizzled: Array = addresses ^ ((addresses >> 7) - phase & span // CHUNK - 1) << 4
+    return swizzled

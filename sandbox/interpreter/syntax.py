@@ -1,0 +1,214 @@
+"""Reading PTX text into functions, statements and declarations. Nothing here knows what they mean."""
+
+import re
+from collections import ChainMap
+from dataclasses import dataclass, field
+from functools import lru_cache
+from math import prod
+
+from vibegemm.kernels.runtime.compiler import SOURCE_NAME
+from vibegemm.sandbox.interpreter.errors import Unsupported
+from vibegemm.sandbox.interpreter.formats import TYPES, Type
+
+
+@dataclass(frozen=True)
+class Address:
+    """`[base+offset]`, or `[base, {coordinates}]` for a tensor map."""
+
+    base: str
+    offset: int
+    coordinates: tuple["Operand", ...]
+
+
+Operand = str | Address | tuple["Operand", ...]
+
+
+@dataclass(eq=False)
+class Register:
+    type: Type
+
+
+@dataclass(eq=False)
+class Label:
+    """A place among a function's statements."""
+
+
+@dataclass(eq=False)
+class Variable:
+    name: str
+    space: str
+    type: Type
+    size: int
+    """Zero for dynamic shared memory."""
+    alignment: int
+    initial: list[str]
+
+
+Scope = ChainMap[str, Register | Label | Variable]
+
+
+@dataclass
+class Statement:
+    opcode: str
+    operands: tuple[Operand, ...]
+    guard: str | None
+    scope: Scope
+    lines: tuple[int, ...]
+    """Its line in the candidate, and then those of the calls that it was inlined into."""
+
+
+@dataclass(eq=False)
+class Function:
+    parameters: list[Variable]
+    results: list[Variable]
+    directives: dict[str, tuple[int, ...]]
+    body: list[Statement | Label] = field(default_factory=list)
+
+
+@dataclass
+class Module:
+    functions: dict[str, Function] = field(default_factory=dict)
+    variables: list[Variable] = field(default_factory=list)
+
+
+_NAME = r"[A-Za-z_$%][\w$]*"
+_COMMENT = re.compile(
+    r'//(?! (?:begin|end) inline asm)[^\n]*|/\*.*?\*/|\.(?:pragma|file)[^"]*"[^\n]*', re.DOTALL
+)
+_ITEM = re.compile(
+    rf"""\s*(?:
+      (?P<location>\.loc\s[^\n]*) | //\ (?P<assembly>begin|end)\ inline\ asm | (?P<brace>[{{}}])
+    | (?P<label>{_NAME})\s*:(?!:) | \.(?:version|target|address_size)[^\n]* | \.section[^}}]*}} | ;
+    | (?P<function>(?:\.\w+\s+)*?\.(?:entry|func)\b[^{{;]*)(?P<opening>[{{;])
+    | (?P<declaration>\.[^;]*); | (?:@(?P<guard>!?\s*{_NAME})\s+)?(?P<opcode>[\w.:]+)(?P<operands>[^;]*);
+    )""",
+    re.VERBOSE,
+)
+_FUNCTION = re.compile(rf"\.(?:entry|func)\s*(?:\(([^)]*)\))?\s*({_NAME})\s*(?:\(([^)]*)\))?(.*)", re.DOTALL)
+_DECLARATION = re.compile(r"((?:\s*\.\w+(?:\s+\d+|\([^)]*\))?)+)\s*([^=]*)(?:=(.*))?", re.DOTALL)
+_SPACES = ("reg", "param", "shared", "local", "const", "global")
+_Position = tuple[int, ...]
+
+
+def integer(text: str) -> int:
+    """An integer literal, or the sum of several, as in `8+-4`."""
+    terms = re.findall(r"-?\w+", text)
+    return sum(int(re.sub(r"^(-?)0(?=\d)", r"\g<1>0o", term.rstrip("uU")), 0) for term in terms)
+
+
+def _operands(text: str) -> tuple[Operand, ...]:
+    stack: list[list[Operand]] = [[]]
+    for token in re.findall(r"[\[\]{}()]|[^\[\]{}(),]+", "".join(text.split())):
+        if token in "[{(":
+            stack.append([])
+        elif token == "]":
+            place, *rest = stack.pop()
+            base, _, offset = str(place).partition("+")
+            coordinates = rest[0] if rest and isinstance(rest[0], tuple) else tuple(rest)
+            stack[-1].append(Address(base, integer(offset), coordinates))
+        elif token in "})":
+            group = tuple(stack.pop())
+            stack[-1].append(group)
+        else:
+            stack[-1].append(token)
+    return tuple(stack[0])
+
+
+def _declare(text: str, scope: Scope) -> list[Variable]:
+    """Enter a declaration's names in the scope, and return those that are in memory."""
+    found = _DECLARATION.match(text)
+    words = re.findall(r"\.(\w+)", found[1]) if found else []
+    space = next((word for word in words if word in _SPACES), None)
+    dtype = next((TYPES[word] for word in words if word in TYPES), None)
+    if found is None or space is None or dtype is None or {"v2", "v4"} & set(words):
+        # Only a statement that uses the name makes a kernel unsupported.
+        return []
+    names = "".join(found[2].split()).split(",")
+    if space == "reg":
+        for name in names:
+            stem, _, count = name.rstrip(">").partition("<")
+            numbered = [f"{stem}{number}" for number in range(int(count))] if count else [stem]
+            scope.maps[0].update({each: Register(dtype) for each in numbered})
+        return []
+    stated = re.search(r"\.align\s+(\d+)", found[1].partition(".ptr")[0])
+    variables = [
+        Variable(
+            name=name.partition("[")[0],
+            space=space,
+            type=dtype,
+            size=dtype.itemsize * prod(int(size or 0) for size in re.findall(r"\[(\d*)\]", name)),
+            alignment=int(stated[1]) if stated else dtype.itemsize,
+            initial=re.findall(r"[^\s,{}]+", found[3] or ""),
+        )
+        for name in names
+    ]
+    scope.update({variable.name: variable for variable in variables})
+    return variables
+
+
+def _function(heading: str, scope: Scope) -> tuple[str, Function]:
+    found = _FUNCTION.search(heading)
+    if found is None:
+        raise Unsupported(heading.strip()[:80])
+    results, parameters = (
+        [variable for text in (listed or "").split(",") for variable in _declare(text, scope)]
+        for listed in (found[1], found[3])
+    )
+    directives = {
+        name: tuple(map(int, re.findall(r"\d+", values)))
+        for name, values in re.findall(r"\.(\w+)([\d\s,]*)", found[4])
+    }
+    return found[2], Function(parameters, results, directives)
+
+
+class _Locations:
+    """Follows `.loc` directives, to give each statement its lines in the candidate."""
+
+    def __init__(self, ptx: str) -> None:
+        found = re.search(rf'\.file\s+(\d+)\s+"(?:[^"]*/)?{re.escape(SOURCE_NAME)}"', ptx)
+        self._file = int(found[1]) if found else 1
+        self._chains: dict[_Position, tuple[_Position, ...]] = {}
+        self._chain: tuple[_Position, ...] = ()
+        self.in_assembly = False
+
+    def move(self, directive: str) -> None:
+        here, *caller = (tuple(map(int, each)) for each in re.findall(r"\s(\d+) (\d+) (\d+)", directive))
+        self._chain = self._chains[here] = (here, *(self._chains.get(caller[0], caller) if caller else ()))
+
+    def lines(self) -> tuple[int, ...]:
+        # Inline assembly sits in a thin wrapper, whose caller is the line that a reader wants.
+        chain = self._chain[1:] if self.in_assembly and len(self._chain) > 1 else self._chain
+        return tuple(line for file, line, _ in chain if file == self._file and line)
+
+
+@lru_cache(maxsize=8)
+def parse(ptx: str) -> Module:
+    """Read PTX that ptxas has accepted."""
+    module, locations = Module(), _Locations(ptx)
+    scope: Scope = ChainMap()
+    body: list[Statement | Label] = []
+    text, position = _COMMENT.sub("", ptx).rstrip(), 0
+    while position < len(text):
+        item = _ITEM.match(text, position)
+        if item is None:
+            raise Unsupported(text[position : position + 80].strip())
+        position = item.end()
+        if item["opcode"]:
+            operands = _operands(item["operands"])
+            body.append(Statement(item["opcode"], operands, item["guard"], scope, locations.lines()))
+        elif item["location"]:
+            locations.move(item["location"])
+        elif item["assembly"]:
+            locations.in_assembly = item["assembly"] == "begin"
+        elif item["brace"]:
+            scope = scope.new_child() if item["brace"] == "{" else scope.parents
+        elif item["label"]:
+            scope[item["label"]] = label = Label()
+            body.append(label)
+        elif item["declaration"]:
+            module.variables += _declare(item["declaration"], scope)
+        elif item["opening"] == "{":
+            scope = scope.new_child()
+            name, function = _function(item["function"], scope)
+            module.functions[name], body = function, function.body
+    return module

@@ -1,0 +1,81 @@
+"""A wave: the state of some clusters that run together, as one vector of threads."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vibegemm.kernels.candidate.plan import TensorMap
+from vibegemm.sandbox.interpreter.clocks import Clocks
+from vibegemm.sandbox.interpreter.formats import Array
+from vibegemm.sandbox.interpreter.memory import LOCAL_WINDOW, SHARED_WINDOW, Part, Region, resolve
+from vibegemm.sandbox.interpreter.shared import SharedMemory
+from vibegemm.sandbox.interpreter.threads import Geometry
+
+PRINT_LIMIT = 64 * 1024
+State = TypeVar("State")
+_OWN_WINDOWS = {"shared": SHARED_WINDOW, "local": LOCAL_WINDOW}
+
+
+@dataclass
+class Device:
+    """What all the waves of all the launches have in common."""
+
+    sms: int
+    deadline: float
+    windows: dict[int, Region] = field(default_factory=dict)
+    tensor_maps: list[tuple[TensorMap, Region]] = field(default_factory=list)
+    printed: str = ""
+    progress: int = 0
+    """Counts the events that could end another thread's wait."""
+
+
+class Wave:
+    def __init__(
+        self, device: Device, geometry: Geometry, shared: SharedMemory, local: Region, registers: list[Array]
+    ) -> None:
+        self.device = device
+        self.geometry = geometry
+        self.shared = shared
+        self.clocks: Clocks = shared.clocks
+        self.windows = {**device.windows, SHARED_WINDOW: shared, LOCAL_WINDOW: local}
+        self.registers = registers
+        self.kept = 0
+        """A bit for each register whose value threads that are not running will still need."""
+        self.exited: Array = ~geometry.exists
+        self.spinning = False
+        """Whether the running threads have just polled memory and seen nothing new."""
+        self.timing_out = False
+        """Whether waits that may fail do so now, because nothing else can run."""
+        self.when_idle: dict[Hashable, Callable[[], bool]] = {}
+        """Asynchronous work that threads wait for. Each call says whether it completed any."""
+        self.at_end: list[Callable[[], None]] = []
+        self._polls: set[int] = set()
+        self._states: dict[Callable[[Wave], Any], Any] = {}
+
+    def state(self, kind: Callable[["Wave"], State]) -> State:
+        """The state that a family of instructions keeps, made on first use."""
+        if kind not in self._states:
+            self._states[kind] = kind(self)
+        state: State = self._states[kind]
+        return state
+
+    def resolve(
+        self, space: str, addresses: Array, threads: Array, size: int, alignment: int = 0
+    ) -> list[Part]:
+        """Check accesses in a state space. Only shared and local addresses differ from generic ones."""
+        if space in _OWN_WINDOWS:
+            region = self.windows[_OWN_WINDOWS[space]]
+            return [(slice(None), region, region.locate(addresses, threads, size, alignment or size))]
+        windows = self.windows if space == "generic" else self.device.windows
+        return resolve(windows, addresses, threads, size, alignment or size)
+
+    def note_poll(self, site: int, *seen: Array) -> None:
+        """Threads that poll the same addresses and find the same values give way to the others."""
+        poll = hash((site, *(np.ascontiguousarray(each).tobytes() for each in seen)))
+        if poll in self._polls:
+            self.spinning = True
+        else:
+            self._polls.add(poll)
+            self.device.progress += 1
