@@ -27,3 +27,14 @@ def cancellable(event: threading.Event) -> Iterator[None]:
 def raise_if_cancelled() -> None:
     if any(event.is_set() for event in _events.get()):
         raise CancelledError("The call was cancelled. Nothing was judged, so it can be made again.")
+
+
+@contextmanager
+def acquired(semaphore: threading.Semaphore) -> Iterator[None]:
+    """Hold a semaphore. The wait for it can be cancelled."""
+    while not semaphore.acquire(timeout=0.05):
+        raise_if_cancelled()
+    try:
+        yield
+    finally:
+        semaphore.release()

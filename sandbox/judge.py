@@ -20,8 +20,8 @@ class Judge(Protocol):
     def precompile(self, task: Task, sources: Sequence[str]) -> None:
         """Start compiling in parallel, so that a later `check` finds the binaries. Returns at once."""
 
-    def check(self, task: Task, source: str) -> CheckReport:
-        """Compile and run a candidate.
+    def check(self, task: Task, source: str, *, thorough: bool = False) -> CheckReport:
+        """Compile and run a candidate. A slow one gets fewer launches, unless the check is `thorough`.
 
         Raises `InputError` for a malformed header, for preconditions that refuse one of the task's shapes
         and for a shape past the limits, and `MachineError` for what is not the candidate's fault.

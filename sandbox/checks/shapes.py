@@ -1,0 +1,109 @@
+"""Which shapes to check beside a task's own: the nearest to some awkward ones that a candidate admits."""
+
+from collections.abc import Iterable, Iterator
+
+from vibegemm.kernels.candidate.header import Header
+from vibegemm.kernels.candidate.plan import scope, unmet_precondition
+from vibegemm.kernels.errors import InputError
+from vibegemm.kernels.expressions import cdiv, evaluate, names
+from vibegemm.kernels.specs import Spec
+from vibegemm.sandbox.reports import Shape
+from vibegemm.sandbox.task import Task
+
+Target = tuple[int, int, int]
+"""The M, N and K to aim for."""
+
+GPU_EDGES: tuple[Target, ...] = (
+    (259, 263, 333),  # Several tiles, each edge ragged.
+    (1, 1, 1),
+    (3, 520, 2107),  # A pipeline that wraps many times.
+    (1031, 9, 72),
+    (2309, 4360, 136),  # Several waves, and the last is partial.
+)
+INTERPRETED: tuple[Target, ...] = ((259, 263, 139), (3, 21, 1), (17, 39, 651))
+"""As above, with few enough SMs that a persistent loop wraps."""
+RACE_HUNT: tuple[Target, ...] = ((131, 39, 395),)
+
+INTERPRETER_SMS = 2
+_SMALL_FLOPS = 2 * 256**3
+_MOST_INTERPRETED_FLOPS = 2**31
+_MOST_INTERPRETED_BYTES = 2**25
+_MULTIPLES = (1, 2, 4, 8, *range(16, 257, 16), 384, 512, 1024, 2048)
+_FEW = 8
+
+
+def refusal(header: Header, spec: Spec, shape: Shape, sms: int) -> str | None:
+    """The first precondition that a shape does not meet."""
+    return unmet_precondition(header, scope(header, shape, spec.views(shape), sms))
+
+
+def on_gpu(task: Task, header: Header, sms: int) -> list[Shape]:
+    """The edge shapes come first, since a fault shows there soonest and most clearly."""
+    edges = () if header.preconditions is None else _nearest(task, header, GPU_EDGES, sms)
+    return _distinct([*edges, *task.shapes])
+
+
+def on_cpu(task: Task, header: Header, targets: Iterable[Target] = INTERPRETED) -> list[Shape]:
+    """Empty if the candidate admits nothing small enough."""
+    spec = task.spec
+    own = [shape for shape in task.shapes if spec.flops(shape) <= _SMALL_FLOPS]
+    if header.preconditions is not None:
+        shapes = [*_nearest(task, header, targets, INTERPRETER_SMS), *own]
+    else:
+        shapes = [shape if shape in own else _miniature(spec, shape) for shape in task.shapes]
+    return [
+        shape
+        for shape in _distinct(shapes)
+        if _admits(header, spec, shape, INTERPRETER_SMS)
+        and spec.flops(shape) <= _MOST_INTERPRETED_FLOPS
+        and spec.traffic(shape) <= _MOST_INTERPRETED_BYTES
+    ]
+
+
+def _distinct(shapes: list[Shape]) -> list[Shape]:
+    return [shape for index, shape in enumerate(shapes) if shape not in shapes[:index]]
+
+
+def _admits(header: Header, spec: Spec, shape: Shape, sms: int) -> bool:
+    try:
+        spec.check_shape(shape)
+        return refusal(header, spec, shape, sms) is None
+    except InputError:
+        return False
+
+
+def _nearest(task: Task, header: Header, targets: Iterable[Target], sms: int) -> Iterator[Shape]:
+    """Start from a shape that is admitted, and move one dimension at a time as near as it may go."""
+    for target in targets:
+        shape = dict(task.shapes[0])
+        aims = _aims(task.spec, shape, target)
+        for name in [*aims, *aims]:  # One dimension's move may free another.
+            sizes = sorted({cdiv(aims[name], multiple) * multiple for multiple in _MULTIPLES})
+            moved = ({**shape, name: size} for size in sizes if size <= max(shape[name], 2 * aims[name], 256))
+            shape = next((each for each in moved if _admits(header, task.spec, each, sms)), shape)
+        yield shape
+
+
+def _aims(spec: Spec, shape: Shape, target: Target) -> Shape:
+    """A size for each dimension, such that the spec's GEMM is about as large as the target."""
+    aims = {
+        name: size if size <= _FEW else _FEW + 1 if size < 256 else target[index % 3]
+        for index, (name, size) in enumerate(shape.items())
+    }
+    if spec.has_core:
+        core = spec.core
+        for expression, wanted in zip((core.batch, core.m, core.n, core.k), (2, *target), strict=True):
+            if factors := sorted(names(expression), key=lambda name: (shape[name], name)):
+                aims |= {name: min(shape[name], 2) for name in factors}
+                unit = evaluate(expression, {**aims, factors[-1]: 1})
+                aims[factors[-1]] = cdiv(wanted, max(unit, 1))
+    return aims
+
+
+def _miniature(spec: Spec, shape: Shape) -> Shape:
+    """For a candidate that states no preconditions: small sizes with the same remainders as the real ones."""
+    aims = _aims(spec, shape, (256, 256, 256))
+    return {
+        name: min(size, aims[name] if aims[name] < 128 or size % 128 == 0 else 128 + size % 128)
+        for name, size in shape.items()
+    }

@@ -1,0 +1,71 @@
+"""Trials on the CPU interpreter."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vibegemm.kernels.specs import Spec
+from vibegemm.kernels.specs.operations.row import Array
+from vibegemm.sandbox import interpreter
+from vibegemm.sandbox.build import Build
+from vibegemm.sandbox.checks.shapes import INTERPRETER_SMS
+from vibegemm.sandbox.checks.trials import Effort, Subject, run_trials
+from vibegemm.sandbox.rejection import RejectedError
+from vibegemm.sandbox.reports import Shape, Verdict
+from vibegemm.sandbox.workers.child import deadline
+
+_VERDICTS: dict[str, Verdict] = {
+    "deadlock": "timeout",
+    "race": "wrong_result",
+    "uninitialised": "wrong_result",
+}
+_TRIVIAL_FLOPS = 2**18
+"""A kernel that runs out of time on so little is looping, and not merely slow."""
+_GRACE_SECONDS = 5
+
+
+class Cpu:
+    xp: Any = np
+    guard_bytes = 0
+    """The interpreter knows each buffer's bounds."""
+
+    def draw(self, palette: Array, into: Array, seed: int) -> None:
+        into[:] = np.random.default_rng(seed).choice(palette, into.shape)
+
+
+def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds: float, seed: int) -> int:
+    """A worker's job: `run_trials`, with `seconds` for each launch."""
+    plan = build.plan(spec, shape, INTERPRETER_SMS)
+    variables: dict[Any, Any] = {}
+    too_large = RejectedError.of("unchecked", "too_large", "The launch is too large for the CPU interpreter.")
+
+    def launch(buffers: Mapping[str, Array], scalars: Mapping[str, float]) -> None:
+        end = time.monotonic() + seconds
+        try:
+            printed = interpreter.execute(
+                build.binary,
+                plan,
+                dict(buffers),
+                scalars,
+                sms=INTERPRETER_SMS,
+                deadline=end,
+                variables=variables,
+            )
+        except interpreter.Fault as fault:
+            print(fault.printed, end="")
+            verdict = _VERDICTS.get(fault.kind, "runtime_error")
+            raise RejectedError.of(verdict, fault.kind, fault.message, fault.line) from None
+        except interpreter.Unsupported as error:
+            raise RejectedError.of("unchecked", "unsupported", str(error), error.line) from None
+        except interpreter.OutOfTime as error:
+            if spec.flops(shape) <= _TRIVIAL_FLOPS:
+                message = f"The kernel was still running after {seconds:g} s on a tiny shape, so it loops."
+                raise RejectedError.of("timeout", "hang", message, error.line) from None
+            raise RejectedError.of("unchecked", "out_of_time", str(error)) from None
+        print(printed, end="")
+
+    subject = Subject(launch, plan.workspaces, build.header.deterministic)
+    with deadline(seconds * effort.required + min(effort.seconds, 60) + seconds + _GRACE_SECONDS, too_large):
+        return run_trials(Cpu(), spec, shape, subject, effort, seed)

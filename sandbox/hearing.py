@@ -1,0 +1,186 @@
+"""One candidate's check, from its binary to its report."""
+
+import contextvars
+import secrets
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
+
+from vibegemm.kernels.errors import MachineError
+from vibegemm.kernels.runtime.driver import Gpu
+from vibegemm.sandbox import profilers
+from vibegemm.sandbox.build import Build
+from vibegemm.sandbox.cancellation import cancellable
+from vibegemm.sandbox.checks import shapes
+from vibegemm.sandbox.checks.trials import TRIALS, Effort
+from vibegemm.sandbox.devices.cpu import check_on_cpu
+from vibegemm.sandbox.devices.gpu import check_on_gpu
+from vibegemm.sandbox.rejection import RejectedError, Rejection
+from vibegemm.sandbox.reports import CheckReport, Diagnostic, Resources, Shape, shape_text
+from vibegemm.sandbox.task import Task
+from vibegemm.sandbox.workers.pool import Pool
+from vibegemm.sandbox.workers.process import Done, clip
+
+_GPU_EFFORT = Effort(required=2, seconds=0.3)
+_CPU_EFFORT = Effort(required=1, seconds=0.6)
+_CPU_SECONDS = 20
+_SECOND_OPINION_SECONDS = 2
+_UNSEEN_BY_A_GPU = ("race", "uninitialised")
+
+
+@dataclass
+class Hearing:
+    """Its methods raise `RejectedError`, and keep what they learnt until then for the report."""
+
+    pool: Pool
+    task: Task
+    thorough: bool
+    checked_on: Literal["gpu", "cpu", "none"] = "none"
+    gpu: Gpu | None = None
+    launches: list[tuple[Shape, int]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    resources: dict[str, Resources] = field(default_factory=dict)
+    printed: str = ""
+
+    def on_cpu(self, build: Build) -> None:
+        self._inspect(build, self.task.architecture.typical_sms)
+        small = shapes.on_cpu(self.task, build.header)
+        if not small:
+            raise RejectedError.of(
+                "unchecked",
+                "no_small_shape",
+                "The preconditions admit no shape that is small enough for the CPU interpreter.",
+            )
+        if build.header.preconditions is None and small != list(self.task.shapes):
+            self.notes.append(
+                "The header has no preconditions, so smaller shapes with the same remainders stood in. "
+                "If the kernel needs particular sizes, state them."
+            )
+        self.checked_on = "cpu"
+        unchecked = []
+        for shape in small:
+            try:
+                done = self._interpret(build, shape, Effort() if self.thorough else _CPU_EFFORT, _CPU_SECONDS)
+            except RejectedError as error:
+                if error.rejection.verdict != "unchecked":
+                    raise
+                unchecked.append(error)  # Another shape may still show a fault.
+            else:
+                self.launches.append((shape, done.result))
+                self.printed += done.printed
+        if unchecked:
+            raise unchecked[0]
+
+    def on_gpu(self, own: Build, runnable: Build, gpu: Gpu) -> None:
+        """Meanwhile the interpreter looks for what a card lets pass, or cannot explain."""
+        self._inspect(own, gpu.sms)
+        if own.architecture.capability != gpu.capability:
+            self.notes.append(
+                f"The source is for {own.architecture.name}. It was compiled again for the {gpu.name} and "
+                f"ran there, so nothing is known of its speed on an {own.architecture.name} card."
+            )
+        self.checked_on, self.gpu = "gpu", gpu
+        chosen = shapes.on_gpu(self.task, own.header, gpu.sms)
+        effort = Effort() if self.thorough else _GPU_EFFORT
+        job = partial(check_on_gpu, self.task.spec, runnable, chosen, effort, secrets.randbits(62))
+        stop = threading.Event()
+        with ThreadPoolExecutor(1) as aside:
+            with cancellable(stop):
+                opinion = aside.submit(contextvars.copy_context().run, self._second_opinion, own)
+            try:
+                done = self.pool.run(job, gpu)
+                if (objection := opinion.result()) is None:
+                    self.launches, self.printed = list(zip(chosen, done.result, strict=True)), done.printed
+                    return
+            except RejectedError as error:
+                raise self._explained(error, own, runnable, opinion) from None
+            finally:
+                stop.set()
+        preface = Diagnostic(
+            kind="interpreter", message="It passed on the GPU by luck, as the interpreter shows."
+        )
+        raise RejectedError(objection).amended(diagnostics=(*objection.diagnostics, preface))
+
+    def report(self, rejection: Rejection | None) -> CheckReport:
+        if cut := [
+            f"{count} at {shape_text(shape)}" for shape, count in self.launches if count < len(TRIALS)
+        ]:
+            self.notes.append(f"Launches were slow, so fewer than {len(TRIALS)} were made: {', '.join(cut)}.")
+        verdict = rejection.verdict if rejection else "passed"
+        return CheckReport(
+            verdict=verdict,
+            checked_on="none" if verdict == "unchecked" else self.checked_on,
+            gpu=self.gpu.name if self.gpu else None,
+            shapes=() if rejection else tuple(shape for shape, _ in self.launches),
+            diagnostics=rejection.diagnostics if rejection else (),
+            notes=tuple(self.notes),
+            resources=tuple(self.resources.values()),
+            printed=rejection.printed if rejection else clip(self.printed),
+        )
+
+    def _inspect(self, build: Build, sms: int) -> None:
+        """What is known without running anything."""
+        self.notes += [note[:300] for note in build.binary.notes[:4]]
+        for shape in self.task.shapes:
+            for launch in build.plan(self.task.spec, shape, sms).launches:
+                self.resources.setdefault(launch.name, build.resources(launch))
+
+    def _interpret(self, build: Build, shape: Shape, effort: Effort, seconds: float) -> Done[int]:
+        job = partial(check_on_cpu, self.task.spec, build, shape, effort, seconds, secrets.randbits(62))
+        return self.pool.run(job)
+
+    def _second_opinion(self, build: Build) -> Rejection | None:
+        small = shapes.on_cpu(self.task, build.header, shapes.RACE_HUNT)[:1]
+        try:
+            for shape in small:
+                seconds = _CPU_SECONDS if self.thorough else _SECOND_OPINION_SECONDS
+                self._interpret(build, shape, Effort(required=1, seconds=0), seconds)
+                return None
+            reason = "No admitted shape is small enough."
+        except RejectedError as error:
+            first, reason = error.rejection.diagnostics[0], str(error.rejection.diagnostics[0])
+            is_claimed = build.header.preconditions is not None or small[0] in self.task.shapes
+            is_fault = error.rejection.verdict != "unchecked" and first.kind != "hang"
+            if is_fault and (is_claimed or first.kind in _UNSEEN_BY_A_GPU):
+                return error.rejection
+        except MachineError as error:
+            reason = str(error)[-200:]
+        self.notes.append(f"The CPU interpreter could not look for races. {reason}")
+        return None
+
+    def _explained(
+        self, error: RejectedError, own: Build, runnable: Build, opinion: Future[Rejection | None]
+    ) -> RejectedError:
+        """A card says that a kernel hung or faulted, and not where."""
+        rejection, shape = error.rejection, error.rejection.shape
+        if rejection.verdict == "launch_error" or shape is None:
+            return error
+        found = opinion.result()
+        if found is None and rejection.verdict != "wrong_result":
+            found = self._replay(own, shape)
+        reasons = [
+            each.model_copy(update={"message": f"The CPU interpreter finds: {each.message}"})
+            for each in (found.diagnostics[:1] if found else ())
+            if each.line is not None or each.kind == "deadlock"
+        ]
+        if not reasons and rejection.verdict == "runtime_error":
+            reasons = self.pool.run(
+                partial(profilers.sanitize, self.task.spec, runnable, shape), self.gpu
+            ).result
+        first, *rest = rejection.diagnostics
+        return error.amended(diagnostics=(first, *reasons, *rest))
+
+    def _replay(self, build: Build, shape: Shape) -> Rejection | None:
+        """What the interpreter makes of the shape that failed, or of its miniature."""
+        task = Task(self.task.spec, self.task.architecture, (shape,))
+        try:
+            for small in shapes.on_cpu(task, build.header.model_copy(update={"preconditions": None}))[:1]:
+                if not shapes.refusal(build.header, task.spec, small, shapes.INTERPRETER_SMS):
+                    self._interpret(build, small, Effort(required=1, seconds=0), _SECOND_OPINION_SECONDS)
+        except RejectedError as error:
+            return error.rejection
+        except MachineError:
+            pass  # The GPU's verdict stands without a reason.
+        return None

@@ -1,0 +1,1 @@
+"""Killable worker processes, here or on a cluster, in which everything untrusted runs."""
