@@ -1,0 +1,25 @@
+"""The kernels as PyTorch ops. Each built-in spec has a function of its name."""
+
+from vibegemm.kernels.ops.custom import from_spec, load
+from vibegemm.kernels.ops.dense import gemm, gemm_addend
+from vibegemm.kernels.ops.fused import (
+    bias_gelu,
+    bias_gelu_erf,
+    permute_rope,
+    permute_rope_adjacent,
+    rmsnorm,
+    swiglu,
+)
+
+__all__ = [
+    "bias_gelu",
+    "bias_gelu_erf",
+    "from_spec",
+    "gemm",
+    "gemm_addend",
+    "load",
+    "permute_rope",
+    "permute_rope_adjacent",
+    "rmsnorm",
+    "swiglu",
+]

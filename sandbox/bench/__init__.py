@@ -1,0 +1,1 @@
+"""Benchmarks of the public ops beside PyTorch's library calls, eager PyTorch and torch.compile."""

@@ -1,0 +1,3 @@
+from support.torch_devices import place
+
+__all__ = ["place"]
