@@ -32,11 +32,19 @@ class Extension:
 @lru_cache(maxsize=256)
 def product_of(spec: Spec) -> Product:
     """The GEMM that a backbone computes for this spec, whatever the configuration."""
-    if not spec.has_core or not spec.core.is_plain:
-        raise InfeasibleError(f"no patch is known for {spec.variant_id}")
-    return Product.of(spec)
+    return extend(spec, Config()).product
 
 
 def extend(spec: Spec, config: Config) -> Extension:
     """Raises `InfeasibleError` where the spec's extra work does not fit this configuration."""
-    return Extension(product_of(spec))
+    if spec.has_core and spec.core.is_plain:
+        if config.fuse_rows:
+            raise InfeasibleError("fuse_rows needs a reduction along the product's rows")
+        return Extension(_plain_product(spec))
+    # Patches are built on the family, and a plain GEMM starts faster without them.
+    from vibegemm.kernels.patches.variant import variant_of
+
+    return variant_of(spec, config).extension(config)
+
+
+_plain_product = lru_cache(maxsize=256)(Product.of)

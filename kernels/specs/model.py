@@ -72,6 +72,10 @@ class Spec(Part):
     def __hash__(self) -> int:
         return hash((self.variant_id, self.outputs, len(self.ops)))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The cached steps hold functions, which cannot be pickled.
+        return type(self).model_validate_json, (self.text,)
+
     @cached_property
     def inputs(self) -> tuple[str, ...]:
         return tuple(name for name in self.tensors if name not in self.outputs)
@@ -116,13 +120,13 @@ class Spec(Part):
 
     def multiplied_as(self, step: Step) -> str:
         """The dtype in which a product takes its operands. FP32 results are rounded to it first."""
-        operands = step.names[:2]
-        dtypes = [self.values[name].dtype for name in operands]
-        storage = (each.dtype for each in self.tensors.values() if each.dtype in SIXTEEN_BIT)
-        narrow = [dtype for dtype in dtypes if dtype != "fp32"]
-        if all(name in self.inputs for name in operands):
-            return dtypes[0]
-        return narrow[0] if narrow else next(storage, "fp32")
+        storage = [each.dtype for each in self.tensors.values() if each.dtype in SIXTEEN_BIT]
+        return (*self._operand_dtypes(step), *storage, "fp32")[0]
+
+    def _operand_dtypes(self, step: Step) -> list[str]:
+        """Of those operands that are not FP32 results, which can take any."""
+        typed = {name: self.values[name].dtype for name in step.names[:2]}
+        return [dtype for name, dtype in typed.items() if name in self.inputs or dtype != "fp32"]
 
     def views(self, dimensions: Dimensions) -> dict[str, View]:
         """Every tensor, contiguous, with its axes in the order stored."""
@@ -195,7 +199,8 @@ class Spec(Part):
         for name in self.outputs:
             _check_stored(name, self.tensors[name].shape, self.values[name].shape)
         for step in self.steps:
-            self._check_operands(step)
+            if step.operation.name == "gemm" and len(set(dtypes := self._operand_dtypes(step))) > 1:
+                raise InputError(f"{step.place}: gemm is given {' and '.join(dtypes)}. Cast one of them.")
         if len(self.dimensions) > sizes.MAX_DIMENSIONS:
             raise InputError(
                 f"tensors: {len(self.dimensions)} dimensions; the limit is {sizes.MAX_DIMENSIONS}."
@@ -208,12 +213,6 @@ class Spec(Part):
             with graph.at(f"shapes[{index}]"):
                 self.check_shape(shape)
         return self
-
-    def _check_operands(self, step: Step) -> None:
-        if step.operation.name == "gemm" and all(name in self.inputs for name in step.names):
-            a, b = (self.values[name].dtype for name in step.names)
-            if a != b:
-                raise InputError(f"{step.place}: gemm is given {a} and {b}. Add a cast to make them alike.")
 
 
 def _check_stored(name: str, declared: sizes.Shape, computed: sizes.Shape) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from vibegemm.kernels.errors import InputError
-from vibegemm.kernels.expressions import evaluate
+from vibegemm.kernels.expressions import evaluate, symbolic
 from vibegemm.kernels.specs.model import Spec
 from vibegemm.kernels.specs.sizes import Size, dimensions_of, show
 
@@ -61,8 +61,13 @@ def _positional(spec: Spec, given: Sequence[int]) -> dict[str, int]:
     return dict(zip(spec.dimensions, given, strict=True))
 
 
-def solve_dimensions(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """The dimensions at which these tensors have these logical shapes. Sizes may be zero."""
+def solve_dimensions(
+    spec: Spec, shapes: Mapping[str, Sequence[int]], *, check: bool = True
+) -> dict[str, int]:
+    """The dimensions at which these tensors have these logical shapes. Sizes may be zero.
+
+    Without `check`, which tries every operation at those dimensions, they may be PyTorch's symbolic integers.
+    """
     equations = []
     for name, shape in shapes.items():
         declared = spec.tensors[name].shape
@@ -70,7 +75,8 @@ def solve_dimensions(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> dict[st
             raise InputError(f"{name} must have the shape {show(declared)}, not {show(tuple(shape))}.")
         equations += [(f"Axis {axis} of {name}", size, shape[axis]) for axis, size in enumerate(declared)]
     found = _solve(equations, spare_are_one=False)
-    spec.check_shape(found, smallest=0)
+    if check:
+        spec.check_shape(found, smallest=0)
     return {name: found[name] for name in spec.dimensions}
 
 
@@ -89,9 +95,14 @@ def _solve(equations: Sequence[tuple[str, Size, int]], *, spare_are_one: bool) -
             if len(names) > 1 and not spare_are_one:
                 raise InputError(f"{label} is {size}, and no other size tells {' from '.join(names[:2])}.")
             found.update(dict.fromkeys(names, 1))
-            low, high = (evaluate(size, {**found, names[-1]: probe}) for probe in (0, 2**16))
-            found[names[-1]] = (value - low) * 2**16 // max(high - low, 1)
-        if (actual := evaluate(size, found)) != value:
+            found[names[-1]] = value if size == names[-1] else _root(size, names[-1], value, found)
+        if (actual := symbolic(size, found)) != value:
             needed = size if names or isinstance(size, int) else f"{size} = {actual}"
             raise InputError(f"{label} is {value}, and it must be {needed}.")
     return found
+
+
+def _root(size: Size, name: str, value: int, known: Mapping[str, int]) -> int:
+    """Where a size that is linear in `name` has this value."""
+    low, high = (symbolic(size, {**known, name: probe}) for probe in (0, 2**16))
+    return (value - low) * 2**16 // (high - low) if high != low else 1

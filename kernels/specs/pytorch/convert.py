@@ -81,8 +81,6 @@ def _apply(build: Builder, node: torch.fx.Node, results: dict[torch.fx.Node, Any
         if name in RESHAPES:
             return RULES["reshape"](build, positional[0], node.meta["val"].shape)
         if schema is None or name not in RULES:
-            raise InputError(
-                "It is not supported. Apply it before or after the function that is fused."
-            )
+            raise InputError("It is not supported. Apply it before or after the function that is fused.")
         rest = (named.get(each.name, each.default_value) for each in schema.arguments[len(positional) :])
         return RULES[name](build, *positional, *rest)

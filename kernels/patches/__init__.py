@@ -1,0 +1,1 @@
+"""Patches: the code that turns a GEMM backbone into the kernel of a variant."""

@@ -1,0 +1,76 @@
+"""How the epilogue can write a value: as a matrix, in boxes that TMA scatters, or element by element."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from vibegemm.kernels.family.product import Matrix, factor
+from vibegemm.kernels.patches import indices
+from vibegemm.kernels.patches.fusion import Fusion
+from vibegemm.kernels.patches.indices import Position
+from vibegemm.kernels.patches.memory import Buffer
+from vibegemm.kernels.specs.sizes import same
+
+STRIP_ROWS = 16
+_WIDEST_CHUNK = 64
+_MAX_TMA_RANK = 5
+
+
+@dataclass(frozen=True)
+class Store:
+    fusion: Fusion
+    value: str
+    buffer: Buffer
+
+    @cached_property
+    def stored(self) -> Position:
+        return self.buffer.locate(self.fusion.positions[self.value], self.fusion.program.shape(self.value))
+
+    @property
+    def is_reduced(self) -> bool:
+        """Whether a row has one element, which the thread of its first column writes."""
+        return "n" not in indices.reads(self.stored)
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether an even column and the next lie side by side."""
+        if self.is_reduced or not self.stored[-1].counts("n"):
+            return False
+        modulus = self.stored[-1].modulus
+        return modulus is None or (isinstance(modulus, int) and modulus % 2 == 0)
+
+    @cached_property
+    def is_matrix(self) -> bool:
+        """Whether it lies as the product does, so that the backbone's own store serves."""
+        buffer, (_, (batch, _, n)) = self.buffer, self.fusion.program.origin
+        return (
+            self.fusion.is_in_order(self.value)
+            and not buffer.transposed
+            and len(buffer.shape) > 1
+            and same(buffer.shape[-1], n)
+            and (batch == 1 or (len(buffer.shape) == 3 and same(buffer.shape[0], batch)))
+        )
+
+    @cached_property
+    def matrix(self) -> Matrix:
+        """Its strides mean something only if it `is_matrix`."""
+        buffer, core = self.buffer, self.fusion.program.spec.core
+        batch_stride, pitch, _ = (1, 1, 1, *buffer.strides)[-3:]
+        stride = None if core.batch == "1" else str(batch_stride)
+        sizes = factor(core.m), factor(core.n), factor(pitch) if buffer.is_workspace else str(pitch)
+        return Matrix(buffer.name, buffer.dtype, *sizes, stride, is_workspace=buffer.is_workspace)
+
+    @cached_property
+    def row_axis(self) -> int | None:
+        """The axis along which a strip's rows lie, if a chunk of the strip is a box of the tensor."""
+        if self.is_reduced or len(self.stored) > _MAX_TMA_RANK or not self.stored[-1].counts("n"):
+            return None
+        width = self.stored[-1].modulus
+        if width is not None and not (isinstance(width, int) and width % _WIDEST_CHUNK == 0):
+            return None
+        return next((axis for axis, index in enumerate(self.stored) if index.counts("m")), None)
+
+    @property
+    def box_preconditions(self) -> tuple[str, ...]:
+        """A strip must not straddle two sequences."""
+        length = None if self.row_axis is None else self.stored[self.row_axis].modulus
+        return () if length is None else (f"{factor(length)} % {STRIP_ROWS} == 0",)
