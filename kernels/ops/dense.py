@@ -27,9 +27,10 @@ def gemm(
     """
     if isinstance(B, Tensor) and B.dim() > 2:
         A, B = _same_batch(A, B)
-    result: Tensor
     if C is not None and beta != 0:
-        result = gemm_addend.apply((A, B, _fitted(C, A, B)), (alpha, 1.0 if beta is None else beta), out)
+        result: Tensor = gemm_addend.apply(
+            (A, B, _fitted(C, A, B)), (alpha, 1.0 if beta is None else beta), out
+        )
     elif beta:
         raise InputError(f"beta is {beta}, and there is no C to scale. Pass C, which may be the same as out.")
     elif alpha != 1:

@@ -51,7 +51,7 @@ class Binding:
                     f"as {spec.inputs[0]} does."
                 )
         concrete = all(isinstance(size, int) for shape in shapes.values() for size in shape)
-        return cls(spec, solve_dimensions(spec, shapes, **({} if concrete else {"check": False})), leading)
+        return cls(spec, solve_dimensions(spec, shapes, check=concrete), leading)
 
     def layout(self, name: str, dimensions: Mapping[str, int] | None = None) -> Layout:
         """Of a dense tensor for this name, as the caller sees it. `dimensions` replace the call's."""

@@ -9,14 +9,14 @@ from torch import _C, Tensor
 from torch.compiler import is_dynamo_compiling
 
 from vibegemm.kernels.errors import InputError
-from vibegemm.kernels.ops.calls import Call, Tensors, allocate, prepare
-from vibegemm.kernels.ops.layouts import Binding, torch_dtype
+from vibegemm.kernels.ops.calls import Call, Tensors, prepare
+from vibegemm.kernels.ops.layouts import torch_dtype
+from vibegemm.kernels.ops.registration import Backward, register, returned
 from vibegemm.kernels.registry.dispatch import dispatch
 from vibegemm.kernels.registry.kernel import Kernel, Request
 from vibegemm.kernels.specs import Spec, load_spec
 from vibegemm.kernels.specs.model import SIXTEEN_BIT
 
-NAMESPACE = "vibegemm"
 _MOST_CALLS_KEPT = 8192
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _FLOATS = {torch_dtype(name): name for name in (*SIXTEEN_BIT, "fp32")}
@@ -52,8 +52,7 @@ class Operator:
     """Takes the spec's inputs and then its scalars, by position or by name, and returns its outputs.
 
     `adapt` gives the form of the spec that suits a call's inputs, and `choose` the kernel for a request.
-    `backward(context, *gradients)` finds the inputs in `context.saved_tensors` and the scalars in
-    `context.scalars`, and returns a gradient for each input. An input named `in_place` may be the output too.
+    An input listed as `in_place` is read element by element, so it may be the output too.
     """
 
     def __init__(
@@ -63,15 +62,15 @@ class Operator:
         *,
         adapt: Callable[[Spec, Tensors], Spec] = follow_dtypes,
         choose: Callable[[Request], Kernel] = dispatch,
-        backward: Callable[..., Sequence[Tensor | None]] | None = None,
+        backward: Backward | None = None,
         in_place: Collection[str] = (),
     ) -> None:
         self.spec, self.choose, self.in_place = spec, choose, in_place
         self.__name__ = name or spec.variant_id
-        self._adapt, self._backward = adapt, backward
+        self._adapt = adapt
         self._inputs, self._defaults, self._output_count = spec.inputs, dict(spec.scalars), len(spec.outputs)
         self._calls: dict[Hashable, Call] = {}
-        self._custom_op = self._register()
+        self._custom_op, self._recorded = register(self.__name__, spec, self, backward)
 
     def __repr__(self) -> str:
         scalars = (f"{name}={value}" for name, value in self._defaults.items())
@@ -91,14 +90,27 @@ class Operator:
         return self.apply(ordered[:count], ordered[count:], out)
 
     def apply(self, inputs: tuple[Tensor, ...], scalars: tuple[float, ...] = (), out: Any = None) -> Any:
-        """The call, with its arguments already in the spec's order."""
+        """The call, with its arguments in the spec's order. PyTorch sees only as much of it as it must."""
         tensors = inputs if out is None else inputs + self._outputs(out)
-        if is_dynamo_compiling() or _is_watched(tensors):
-            return self._through_pytorch(tensors, scalars)
+        if (
+            is_dynamo_compiling()
+            or _C._len_torch_dispatch_stack()
+            or _C._is_torch_function_mode_enabled()
+            or _C._are_functorch_transforms_active()
+            or _C._is_tracing()
+        ):
+            return self._through(self._custom_op, inputs, scalars, out)
+        requires_grad = False
+        for tensor in tensors:
+            if type(tensor) not in _PLAIN_TYPES:
+                return self._through(self._custom_op, inputs, scalars, out)
+            requires_grad = requires_grad or tensor.requires_grad
+        if requires_grad and _C.is_grad_enabled():
+            return self._through(self._recorded, inputs, scalars, out)
         results = self.run(tensors, scalars)
         if out is not None:
             _C._increment_version(results)
-        return results[0] if self._output_count == 1 else tuple(results)
+        return returned(results)
 
     def run(self, tensors: Tensors, scalars: Sequence[float]) -> Tensors:
         """Launch on plain tensors: the inputs, followed by the outputs unless they are to be allocated."""
@@ -123,71 +135,18 @@ class Operator:
             raise InputError(f"{self.__name__} has {self._output_count} outputs, and out has {len(outputs)}.")
         return outputs
 
-    def _through_pytorch(self, tensors: tuple[Tensor, ...], scalars: tuple[float, ...]) -> Any:
-        for position, tensor in enumerate(tensors):
+    def _through(self, entry: Callable[..., Any], inputs: Tensors, scalars: Sequence[float], out: Any) -> Any:
+        """PyTorch knows only the form that returns new tensors."""
+        outputs = () if out is None else self._outputs(out)
+        for position, tensor in enumerate((*inputs, *outputs)):
             if not isinstance(tensor, Tensor):
-                name = self._inputs[position] if position < len(self._inputs) else "out"
+                name = self._inputs[position] if position < len(inputs) else "out"
                 raise TypeError(f"{self.__name__} needs a tensor as {name}, not {type(tensor).__name__}.")
-        inputs, outputs = tensors[: len(self._inputs)], tensors[len(self._inputs) :]
-        results = self._custom_op(*inputs, *scalars)
-        if not outputs:
+        results = entry(*inputs, *scalars)
+        if out is None:
             return results
         for output, result in zip(outputs, self._outputs(results), strict=True):
             if output.shape != result.shape or output.dtype != result.dtype:
                 raise InputError(f"out must be {result.dtype} with the shape {list(result.shape)}.")
             output.copy_(result)
-        return outputs[0] if self._output_count == 1 else outputs
-
-    def _register(self) -> Any:
-        count = len(self._inputs)
-
-        def returned(results: Tensors) -> Any:
-            return results[0] if self._output_count == 1 else tuple(results)
-
-        def real(*arguments: Any) -> Any:
-            return returned(self.run(arguments[:count], arguments[count:]))
-
-        def fake(*arguments: Any) -> Any:
-            binding = Binding.of(self.spec_for(arguments[:count]), arguments[:count])
-            return returned(
-                [allocate(binding.layout(name), arguments[0].device) for name in self.spec.outputs]
-            )
-
-        def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-            if self._backward:
-                ctx.save_for_backward(*inputs[:count])
-                ctx.scalars = inputs[count:]
-
-        def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-            if self._backward is None:
-                raise NotImplementedError(
-                    f"{self.__name__} has no gradient. Call it under torch.no_grad() or "
-                    "torch.inference_mode(), or train with ops.gemm and PyTorch's own operations."
-                )
-            return (*self._backward(context, *gradients), *[None] * len(self._defaults))
-
-        parameters = [f"Tensor input{index}" for index in range(count)]
-        parameters += [f"float scalar{index}" for index in range(len(self._defaults))]
-        results = "Tensor" if self._output_count == 1 else f"({', '.join(['Tensor'] * self._output_count)})"
-        definition = torch.library.custom_op(
-            f"{NAMESPACE}::{self.__name__}",
-            real,
-            mutates_args=(),
-            schema=f"({', '.join(parameters)}) -> {results}",
-        )
-        definition.register_fake(fake)
-        definition.register_autograd(backward, setup_context=save)
-        return getattr(getattr(torch.ops, NAMESPACE), self.__name__).default
-
-
-def _is_watched(tensors: Tensors) -> bool:
-    """Whether autograd, a tracer, a mode or a subclass must see the call, at several times the cost."""
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or (tensor.requires_grad and _C.is_grad_enabled()):
-            return True
-    return bool(
-        _C._len_torch_dispatch_stack()
-        or _C._is_torch_function_mode_enabled()
-        or _C._are_functorch_transforms_active()
-        or _C._is_tracing()
-    )
+        return returned(outputs)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Literal, Self
 
@@ -91,7 +91,7 @@ class Kernel:
 
 def shared_form(config: Config) -> Config:
     """The configuration whose binary this one runs."""
-    return replace(config, **{name: min(getattr(config, name), 2) for name in LAUNCH_CONSTANTS})
+    return config.apply({name: min(getattr(config, name), 2) for name in LAUNCH_CONSTANTS})
 
 
 def _is_described(name: str, view: View, known: Collection[str]) -> bool:

@@ -41,7 +41,7 @@ def no_results() -> Results:
 def measure(case: Case, baselines: Collection[str]) -> Result:
     """A case that cannot run, or whose result is wrong, has an error in place of its timing."""
     try:
-        with gpu_lock(driver.describe(0)), torch.cuda.stream(torch.cuda.Stream()):
+        with gpu_lock(driver.describe(0)), torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
             return _measure(case, workloads()[case.spec], baselines)
     except (InputError, torch.OutOfMemoryError) as error:
         return Result(case=case, error=str(error)[:300])

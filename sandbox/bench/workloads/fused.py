@@ -25,7 +25,7 @@ def _swiglu(a: Tensor, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _permute_rope(a: Tensor, b: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = linear(a, b).unflatten(-1, (-1, 128)).transpose(1, 2).chunk(2, -1)
+    first, second = torch.unflatten(linear(a, b), -1, (-1, 128)).transpose(1, 2).chunk(2, -1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin), -1).contiguous()
 
 

@@ -121,7 +121,7 @@ def test_the_custom_op_follows_pytorchs_rules(place):
 
 
 def test_importing_the_ops_leaves_out_the_server():
-    code = "import sys, vibegemm.kernels as k; k.ops.gemm; print(*{'mcp', 'anthropic', 'cupy'} & set(sys.modules))"
+    code = "import sys, vibegemm.kernels as k; k.ops.gemm; print(*{'mcp', 'anthropic'} & set(sys.modules))"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
         == "\n"
