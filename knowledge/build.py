@@ -10,7 +10,7 @@ from vibegemm.knowledge.extraction.curated import curated_records
 from vibegemm.knowledge.extraction.cutlass import Cutlass
 from vibegemm.knowledge.extraction.generated import generated_records
 from vibegemm.knowledge.extraction.methods import method_records
-from vibegemm.knowledge.repository import CORPUS_FILE, Corpus, curated_hash
+from vibegemm.knowledge.repository import CORPUS_FILE, SHIPPED, Corpus, curated_hash
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ def build(cutlass: Cutlass) -> Corpus:
     )
 
 
-def compare(old: Corpus, new: Corpus) -> Changes:
+def compare(new: Corpus) -> Changes:
+    """With the corpus that ships."""
+    old = Corpus.read(SHIPPED / CORPUS_FILE)
     return Changes(
         added=[name for name in new.hashes if name not in old.hashes],
         removed=[name for name in old.hashes if name not in new.hashes],

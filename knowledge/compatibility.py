@@ -1,6 +1,8 @@
 """Whether two records can be in one kernel, and why. Only their constraints decide."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from vibegemm.kernels.architectures import ARCHITECTURES
@@ -32,6 +34,18 @@ def decide(first: Record, second: Record, architecture: str | None = None) -> Ve
     if shared := [part for part in ours if part in theirs]:
         return Verdict("unknown", f"Both rewrite the {shared[0]}, and no constraint relates them.")
     return Verdict("compatible", f"One rewrites the {ours[0]}, the other the {theirs[0]}, within all limits.")
+
+
+def open_pairs(records: Sequence[Record]) -> Iterator[tuple[int, int]]:
+    """The positions of every pair but those of alternatives, which are most, and all conflict."""
+    groups: dict[frozenset[str], list[int]] = defaultdict(list)
+    for position, record in enumerate(records):
+        groups[frozenset(record.constraints.provides)].append(position)
+    yield from itertools.combinations(groups.get(frozenset(), ()), 2)
+    for ours, theirs in itertools.combinations(groups, 2):
+        if ours.isdisjoint(theirs):
+            for first, second in itertools.product(groups[ours], groups[theirs]):
+                yield min(first, second), max(first, second)
 
 
 def unmet(record: Record, settled: Mapping[str, Value]) -> str | None:

@@ -1,12 +1,13 @@
 """What is derived from the records and stored beside them: graphs, cliques, orders and first trajectories."""
 
 import itertools
+import math
+from collections.abc import Iterable
 from typing import ClassVar
 
 from pydantic import BaseModel
 
-from vibegemm.knowledge.graphs import Clique, level_graph, maximal_cliques
-from vibegemm.knowledge.record import LEVELS, Level, digest
+from vibegemm.knowledge.record import Level, Record, digest
 from vibegemm.knowledge.repository import REBUILD, Corpus, Repository
 from vibegemm.knowledge.space import Space
 from vibegemm.knowledge.stored import Stored
@@ -55,25 +56,22 @@ def derive(corpus: Corpus) -> Derived:
 
 
 def _hierarchy(repository: Repository, architecture: str) -> Hierarchy:
-    levels, cliques = {}, {}
-    for level in LEVELS:
-        records = repository.select(architecture, level)
-        graph = level_graph(repository, records, architecture)
-        cliques[level] = maximal_cliques(graph, STORED_CLIQUES)
-        pairs = len(records) * (len(records) - 1) // 2
+    space = Space(repository, repository.select(architecture), architecture, STORED_CLIQUES)
+    levels = {}
+    for level, graph in space.graphs.items():
+        cliques, unknown = space.cliques[level], graph.graph["unknown"]
         levels[level] = LevelGraph(
-            members=_ids(tuple(records)),
+            members=ids(space.members[level]),
             compatible=sorted(graph.edges),
-            unknown=sorted(graph.graph["unknown"]),
-            conflicts=pairs - graph.number_of_edges() - len(graph.graph["unknown"]),
-            forward=[_ids(clique) for clique in cliques[level].found],
-            reverse=[_ids(clique[::-1]) for clique in cliques[level].found],
-            complete=cliques[level].complete,
+            unknown=sorted(unknown),
+            conflicts=math.comb(len(graph), 2) - graph.number_of_edges() - len(unknown),
+            forward=[ids(clique) for clique in cliques.found],
+            reverse=[ids(reversed(clique)) for clique in cliques.found],
+            complete=cliques.complete,
         )
-    space = Space(cliques)
     first = itertools.islice(space, STORED_TRAJECTORIES)
-    return Hierarchy(levels=levels, size=space.size, trajectories=[_ids(each) for each in first])
+    return Hierarchy(levels=levels, size=space.size, trajectories=list(map(ids, first)))
 
 
-def _ids(records: Clique) -> Ids:
+def ids(records: Iterable[Record]) -> Ids:
     return [record.id for record in records]

@@ -1,14 +1,13 @@
 """Compatibility graphs, their maximal cliques, and the order of a clique's records."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import networkx as nx
 
-from vibegemm.knowledge.compatibility import Verdict
+from vibegemm.knowledge.compatibility import open_pairs
 from vibegemm.knowledge.facets import FACETS
 from vibegemm.knowledge.record import LEVELS, Record
 from vibegemm.knowledge.repository import Repository
@@ -27,25 +26,6 @@ class Cliques:
     """False if the budget ran out before the last one."""
 
 
-def open_pairs(records: Sequence[Record]) -> Iterator[tuple[int, int]]:
-    """The positions of every pair but those of alternatives, which are most, and all conflict."""
-    groups: dict[frozenset[str], list[int]] = defaultdict(list)
-    for position, record in enumerate(records):
-        groups[frozenset(record.constraints.provides)].append(position)
-    yield from itertools.combinations(groups.get(frozenset(), ()), 2)
-    for ours, theirs in itertools.combinations(groups, 2):
-        if ours.isdisjoint(theirs):
-            for first, second in itertools.product(groups[ours], groups[theirs]):
-                yield min(first, second), max(first, second)
-
-
-def verdicts(
-    repository: Repository, records: Sequence[Record], architecture: str
-) -> Iterator[tuple[int, int, Verdict]]:
-    for first, second in open_pairs(records):
-        yield first, second, repository.verdict(records[first], records[second], architecture)
-
-
 def level_graph(repository: Repository, records: Sequence[Record], architecture: str) -> "nx.Graph[int]":
     """An edge for each compatible pair of one level's records, and for nothing else.
 
@@ -54,7 +34,8 @@ def level_graph(repository: Repository, records: Sequence[Record], architecture:
     """
     graph: nx.Graph[int] = nx.Graph(unknown=[])
     graph.add_nodes_from((position, {"record": record}) for position, record in enumerate(records))
-    for first, second, verdict in verdicts(repository, records, architecture):
+    for first, second in open_pairs(records):
+        verdict = repository.verdict(records[first], records[second], architecture)
         if verdict.verdict == "compatible":
             graph.add_edge(first, second, reason=verdict.reason, model_labelled=verdict.model_labelled)
         elif verdict.verdict == "unknown":
@@ -78,7 +59,7 @@ def export_graphml(repository: Repository, architecture: str, path: Path) -> Non
     nx.write_graphml(hierarchy(repository, architecture), path)
 
 
-def maximal_cliques(graph: "nx.Graph[int]", budget: int = CLIQUE_BUDGET) -> Cliques:
+def maximal_cliques(graph: "nx.Graph[int]", budget: int) -> Cliques:
     """By networkx's Bron–Kerbosch with pivoting, which yields them one at a time."""
     found = list(itertools.islice(nx.find_cliques(graph), budget + 1))
     ordered = [forward(graph.nodes[node]["record"] for node in clique) for clique in found[:budget]]

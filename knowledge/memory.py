@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from vibegemm.kernels.cost.model import estimate
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.problem import Problem
-from vibegemm.knowledge.extraction.naming import slug
 from vibegemm.knowledge.facets import shape_kind
+from vibegemm.knowledge.naming import slug
 from vibegemm.knowledge.record import Value
 from vibegemm.knowledge.route import difference
 from vibegemm.knowledge.stored import Stored, user_folder
@@ -37,7 +37,7 @@ class Observation(BaseModel, extra="forbid"):
 
 
 class Memory(Stored):
-    observations: list[Observation] = []
+    observations: list[Observation] = Field(default_factory=list)
 
     def gain(self, record: str) -> float:
         """The record's mean gain, or 1 if it was never tried."""

@@ -11,7 +11,6 @@ from typing import Literal
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.problem import Problem
 from vibegemm.knowledge import guidance
-from vibegemm.knowledge.compatibility import unmet
 from vibegemm.knowledge.facets import facts
 from vibegemm.knowledge.memory import Memory, recall
 from vibegemm.knowledge.ranking import family_space, ranked
@@ -113,7 +112,7 @@ class _Planner:
                 return
             if end not in self.tried:
                 changed = difference(self.head, end).keys()
-                # A field that goes back to its default has no record in the new trajectory, but had in the old.
+                # A field that goes back to its default has a record only in the head's trajectory.
                 by_field = {
                     field: record for record in (*self._in_head(), *trajectory) for field in fields(record)
                 }
@@ -143,8 +142,7 @@ class _Planner:
                 yield end, trajectory
 
     def _in_head(self) -> Trajectory:
-        in_use = self.space.leading_to(settings(self.head)) or ()
-        return tuple(record for record in in_use if not unmet(record, settings(self.head)))
+        return self.space.leading_to(settings(self.head)) or ()
 
     def _is_present(self, record: Record) -> bool:
         source = self.history.source.lower()

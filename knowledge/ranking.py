@@ -22,7 +22,7 @@ def family_space(repository: Repository, problems: tuple[Problem, ...]) -> Space
     """The trajectories over those curated strategies that have a recipe and suit the problems."""
     architecture = problems[0].architecture.name
     records = (each for each in repository.select(architecture) if each.kind == "curated" and each.recipe)
-    return Space.of(repository, applicable(records, map(facts, problems)), architecture)
+    return Space(repository, applicable(records, map(facts, problems)), architecture)
 
 
 @lru_cache(maxsize=16)

@@ -2,18 +2,23 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
 from pydantic import BaseModel
+
+from vibegemm.kernels.errors import InputError
 
 Level = Literal["atom", "tile", "collective", "kernel", "device"]
 LEVELS: tuple[Level, ...] = get_args(Level)
 Kind = Literal["concrete", "parameterised", "curated"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 Part = Literal["load", "multiply", "epilogue", "tiling", "launch"]
 Value = bool | int | str
 Facets = dict[str, tuple[Value, ...]]
 """Some values for each of some facets. A facet is one decision about a kernel, or one fact of a problem."""
+Choice = TypeVar("Choice", bound=str)
 
 
 def digest(content: object) -> str:
@@ -70,3 +75,12 @@ class Record(BaseModel, frozen=True, extra="forbid"):
     @cached_property
     def content_hash(self) -> str:
         return digest(self.model_dump(exclude_defaults=True))
+
+
+def parse_choice(what: str, text: str, choices: Sequence[Choice]) -> Choice:
+    """Read `Atom`, ` TILE` and the like as one of the choices."""
+    word = text.strip().lower().replace("ized", "ised")
+    for choice in choices:
+        if choice == word:
+            return choice
+    raise InputError(f"Unknown {what} {text[:40]!r}. Use one of {', '.join(choices)}.")

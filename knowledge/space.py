@@ -4,12 +4,11 @@ import itertools
 import math
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
 
 from vibegemm.knowledge.compatibility import unmet
 from vibegemm.knowledge.facets import NAIVE
-from vibegemm.knowledge.graphs import Clique, Cliques, level_graph, maximal_cliques
+from vibegemm.knowledge.graphs import CLIQUE_BUDGET, Clique, Cliques, level_graph, maximal_cliques
 from vibegemm.knowledge.record import LEVELS, Level, Record, Value
 from vibegemm.knowledge.repository import Repository
 
@@ -29,65 +28,64 @@ def expresses(record: Record, settings: Settings) -> bool:
     return bool(record.recipe) and all(settings[field] in provides[field] for field in fields(record))
 
 
-@dataclass(frozen=True)
 class Space:
     """Every trajectory over some records. They are only ever made one at a time."""
 
-    cliques: Mapping[Level, Cliques]
-
-    @classmethod
-    def of(cls, repository: Repository, records: Iterable[Record], architecture: str) -> Self:
-        levels: dict[Level, list[Record]] = {level: [] for level in LEVELS}
+    def __init__(
+        self,
+        repository: Repository,
+        records: Iterable[Record],
+        architecture: str,
+        budget: int = CLIQUE_BUDGET,
+    ) -> None:
+        self.members: dict[Level, list[Record]] = {level: [] for level in LEVELS}
         for record in records:
-            levels[record.level].append(record)
-        return cls(
-            {
-                level: maximal_cliques(level_graph(repository, members, architecture))
-                for level, members in levels.items()
-            }
-        )
+            self.members[record.level].append(record)
+        self.graphs = {
+            level: level_graph(repository, members, architecture) for level, members in self.members.items()
+        }
+        self._budget = budget
+
+    @cached_property
+    def cliques(self) -> dict[Level, Cliques]:
+        return {level: maximal_cliques(graph, self._budget) for level, graph in self.graphs.items()}
 
     @property
     def size(self) -> int:
-        return math.prod(len(self._orders(level)) for level in LEVELS)
-
-    @property
-    def complete(self) -> bool:
-        """False if a level has cliques past the budget, so that `size` is a lower bound."""
-        return all(cliques.complete for cliques in self.cliques.values())
+        """A lower bound, if the cliques of some level are not complete."""
+        return math.prod(map(len, self._orders))
 
     def __iter__(self) -> Iterator[Trajectory]:
-        return map(_joined, itertools.product(*map(self._orders, LEVELS)))
+        return map(_joined, itertools.product(*self._orders))
 
     def sample(self, generator: random.Random) -> Trajectory:
         """Any trajectory, each as likely as another."""
-        return _joined(generator.choice(self._orders(level)) for level in LEVELS)
+        return _joined(map(generator.choice, self._orders))
 
     def leading_to(self, settings: Settings) -> Trajectory | None:
         """The records that make this configuration, in order; None if no trajectory holds them all."""
-
-        def in_use(clique: Clique) -> Clique:
-            return tuple(record for record in clique if expresses(record, settings))
+        changed = {field for field, value in settings.items() if value != NAIVE[field]}
 
         def covered(records: Iterable[Record]) -> set[str]:
-            return {field for record in records for field in record.recipe}
+            return changed & {field for record in records for field in record.recipe}
 
-        changed = {field for field, value in settings.items() if value != NAIVE[field]}
-        trajectory = _joined(
-            max(
-                map(in_use, self.cliques[level].found),
-                key=lambda each: len(covered(each) & changed),
-                default=(),
-            )
-            for level in LEVELS
-        )
-        return trajectory if changed <= covered(trajectory) else None
+        def clique(level: Level) -> Clique:
+            # Of the records that set the same fields, one is enough: the first whose constraints all hold.
+            fitting = [each for each in enumerate(self.members[level]) if expresses(each[1], settings)]
+            fitting.sort(key=lambda each: bool(unmet(each[1], settings)))
+            nodes = {tuple(fields(record)): node for node, record in reversed(fitting)}
+            found = maximal_cliques(self.graphs[level].subgraph(nodes.values()), self._budget).found
+            return max(found, key=lambda each: len(covered(each)), default=())
 
-    def _orders(self, level: Level) -> list[Clique]:
-        """Each clique forward, then in reverse where that differs."""
-        found = self.cliques[level].found
-        return [order for each in found for order in ([each, each[::-1]] if len(each) > 1 else [each])] or [
-            ()
+        trajectory = _joined(map(clique, LEVELS))
+        return trajectory if covered(trajectory) == changed else None
+
+    @cached_property
+    def _orders(self) -> list[list[Clique]]:
+        """For each level, each clique forward, and then in reverse where that differs."""
+        return [
+            [order for each in cliques.found for order in (each, each[::-1])[: len(each)]] or [()]
+            for cliques in self.cliques.values()
         ]
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from vibegemm.knowledge.extraction.cutlass import Cutlass, Declaration
-from vibegemm.knowledge.extraction.naming import since, slug, type_name
+from vibegemm.knowledge.naming import since, slug, type_name
 from vibegemm.knowledge.record import Constraints, Facets, Part, Record, Value
 
 _MMA = re.compile(r'"((wg)?mma[\w.]*?\.m(\d+)n(\d+)k(\d+)(?:\.row\.col)?\.(\w+)\.(\w+)\.(\w+)[\w.]*)')
@@ -59,7 +59,7 @@ def atom_records(cutlass: Cutlass) -> Iterator[Record]:
 
 
 def _oldest(atom: Declaration) -> str:
-    return "sm" + re.findall(r"_sm(\d+)", atom.evidence.file)[0]
+    return str(re.findall(r"_(sm\d+)", atom.evidence.file)[0])
 
 
 def _mma(forms: list[tuple[Declaration, re.Match[str]]]) -> Record:

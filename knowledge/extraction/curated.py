@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vibegemm.knowledge.extraction.cutlass import Cutlass
-from vibegemm.knowledge.extraction.naming import since
+from vibegemm.knowledge.naming import since
 from vibegemm.knowledge.record import LEVELS, Constraints, Record, Value
 from vibegemm.knowledge.repository import CURATED
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from vibegemm.kernels.errors import InputError
 from vibegemm.knowledge.extraction.cutlass import GENERATOR, Cutlass
-from vibegemm.knowledge.extraction.naming import since, slug, type_name, words
+from vibegemm.knowledge.naming import since, slug, type_name, words
 from vibegemm.knowledge.record import Constraints, Evidence, Facets, Level, Part, Record
 
 Row = dict[str, Any]
@@ -53,18 +53,20 @@ def _is_scheduled(row: Row) -> bool:
 
 
 _TILE = "{tile_m}x{tile_n}x{tile_k}"
+_STAGE = "One stage of it takes {stage_bytes} bytes, and yields {intensity} FLOPs a byte."
 _VIEWS = (
     _View(
         "tile", "tile-shape", _is_wgmma,
         f"{_TILE} tile for {{instruction}} on {{bits}} operands",
-        "One stage of it takes {stage_bytes} bytes, and yields {intensity} FLOPs a byte.",
+        _STAGE,
         "tile_m tile_n tile_k consumers swap", "mma a_type b_type workload schedule", "tiling",
         recipe="tile_m tile_n tile_k consumers", resource=("shared_memory", "stage_bytes"),
     ),
     _View(
         "tile", "tile-shape", _is_warp_level,
-        f"{_TILE} tile over {{warps_m}}x{{warps_n}}x{{warps_k}} warps for {{instruction}} on {{bits}} operands",
-        "A thread holds {sums} sums. One stage takes {stage_bytes} bytes, and yields {intensity} FLOPs a byte.",
+        f"{_TILE} tile over {{warps_m}}x{{warps_n}}x{{warps_k}} warps "
+        "for {instruction} on {bits} operands",
+        f"{_STAGE} A thread holds {{sums}} sums.",
         "tile_m tile_n tile_k warps_m warps_n", "mma a_type b_type workload", "tiling",
         recipe="tile_m tile_n tile_k warps_m warps_n", resource=("registers", "sums"),
     ),

@@ -6,7 +6,7 @@ from typing import Any
 
 from vibegemm.knowledge.extraction.curated import read_tables
 from vibegemm.knowledge.extraction.cutlass import Cutlass, Declaration
-from vibegemm.knowledge.extraction.naming import since, slug, words
+from vibegemm.knowledge.naming import since, slug, words
 from vibegemm.knowledge.record import Constraints, Facets, Record
 
 
@@ -29,7 +29,7 @@ def _record(method: Declaration, group: dict[str, Any], meanings: list[dict[str,
         return {facet: values for each in (group, *meanings) for facet, values in each.get(key, {}).items()}
 
     phrases = [meaning["says"] for meaning in meanings if "says" in meaning]
-    provides = {group["decides"]: (group.get("value", method.name),)} if "decides" in group else {}
+    provides: Facets = {group["decides"]: (group.get("value", method.name),)} if "decides" in group else {}
     return Record(
         id=slug(group["noun"], *words(method.name)),
         level=group["level"],

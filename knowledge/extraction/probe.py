@@ -64,9 +64,9 @@ class Manifest:
         )
 
 
-COLUMNS = """function capability mma gemm_kind math a_type b_type d_type accumulator a_bits b_bits a_layout b_layout
-a_alignment b_alignment tile_m tile_n tile_k warps_m warps_n warps_k cluster_m cluster_n stages kernel_schedule
-epilogue_schedule tile_scheduler swizzling"""
+COLUMNS = """function capability mma gemm_kind math a_type b_type d_type accumulator a_bits b_bits
+a_layout b_layout a_alignment b_alignment tile_m tile_n tile_k warps_m warps_n warps_k cluster_m cluster_n
+stages kernel_schedule epilogue_schedule tile_scheduler swizzling"""
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""From CUTLASS's names to ours."""
+"""Names: of types, architectures and records."""
 
 import re
 

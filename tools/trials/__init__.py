@@ -1,0 +1,1 @@
+"""Measurements of the knowledge repository itself, which `vibegemm knowledge trial` runs."""

@@ -1,0 +1,75 @@
+"""Do the proposals that the graphs allow compile and pass?"""
+
+import itertools
+import random
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from vibegemm.kernels.architectures import Architecture
+from vibegemm.kernels.family.config import Config
+from vibegemm.kernels.family.problem import Problem
+from vibegemm.kernels.family.render import render
+from vibegemm.kernels.specs import load_spec, parse_shape
+from vibegemm.knowledge.compatibility import unmet
+from vibegemm.knowledge.facets import facts
+from vibegemm.knowledge.repository import repository
+from vibegemm.knowledge.route import is_feasible, settings
+from vibegemm.knowledge.space import Space, Trajectory, applicable
+from vibegemm.sandbox.judge import Judge, Task
+from vibegemm.sandbox.reports import CheckReport
+
+CASES = (("bf16", "520x776x456"), ("fp16", "257x263x311"), ("bf16", "16x1024x2048"), ("fp16", "1024x768x512"))
+_DRAWS = 8
+_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Proposal:
+    task: Task
+    config: Config
+
+    @property
+    def source(self) -> str:
+        return render(self.config, self.task.spec, self.task.architecture)
+
+
+def sample(architecture: Architecture, count: int, seed: int) -> list[Proposal]:
+    """The distinct ends of random trajectories over all records with a recipe, extracted ones too."""
+    generator, known = random.Random(seed), repository()
+    records = [record for record in known.select(architecture.name) if record.recipe]
+    cases = []
+    for dtype, text in CASES:
+        spec = load_spec("gemm", dtype)
+        shape = parse_shape(spec, text)
+        problem = Problem.of(spec, architecture, shape)
+        space = Space(known, applicable(records, [facts(problem)]), architecture.name)
+        cases.append((Task(spec, architecture, (shape,)), problem, space))
+    found: dict[Config, Proposal] = {}
+    for task, problem, space in itertools.islice(itertools.cycle(cases), 100 * count):
+        config = _end(space.sample(generator), problem, generator)
+        if config != Config():
+            found.setdefault(config, Proposal(task, config))
+        if len(found) == count:
+            break
+    return list(found.values())
+
+
+def judge_all(judge: Judge, proposals: list[Proposal]) -> Iterator[tuple[Proposal, CheckReport]]:
+    for proposal in proposals:
+        judge.precompile(proposal.task, [proposal.source])
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        reports = threads.map(lambda proposal: judge.check(proposal.task, proposal.source), proposals)
+        yield from zip(proposals, reports, strict=True)
+
+
+def _end(trajectory: Trajectory, problem: Problem, generator: random.Random) -> Config:
+    """Each record with random parameters. One that does not fit yet waits; one that never does is pruned."""
+    config, waiting = Config(), list(trajectory)
+    for record in trajectory * _DRAWS:
+        drawn = {field: generator.choice(values) for field, values in record.parameters.items()}
+        changed = config.apply(record.recipe | drawn)
+        if record in waiting and not unmet(record, settings(changed)) and is_feasible(changed, [problem]):
+            config = changed
+            waiting.remove(record)
+    return config
