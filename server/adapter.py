@@ -1,9 +1,8 @@
-"""The tools over MCP. Prompts, resources and transports are the SDK's, and are added to this server as usual."""
+"""The tools over MCP. Prompts, resources and transports are the SDK's, and are added as usual."""
 
 import json
 import time
 from concurrent.futures import wait
-from importlib.metadata import version
 from typing import Any
 
 import anyio.to_thread
@@ -12,6 +11,7 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 from vibegemm.kernels.errors import VibeGemmError
+from vibegemm.server import __version__
 from vibegemm.server.jobs import Job
 from vibegemm.tools.catalog import TOOLS, Tool, find_tool
 
@@ -20,19 +20,19 @@ PATIENCE = 45.0
 _HEARTBEAT = 1.0
 
 _INSTRUCTIONS = """\
-VibeGEMM helps you write fast CUDA GEMM kernels, and proves them right. You write the CUDA; the server checks,
-times and keeps the record. Call start_run, then repeat next_trajectory_step, compile_and_check and profile until
-`done`, then export_kernel. Take a step's proposal as it is, or edit it; open steps of your own with `idea`.
+VibeGEMM helps you write fast CUDA GEMM kernels, and proves them right. You write the CUDA; the server checks
+and times it. Call start_run, then repeat next_trajectory_step, compile_and_check and profile until
+`done`, then export_kernel. Take a proposal as it is, or edit it; open steps of your own with `idea`.
 To fuse other work into the kernel, call localize_patch, compile_and_check and commit_integration.
 Every answer ends with `next`, the move to make. A failed candidate is a normal answer, to repair from."""
 
 
 class Server(MCPServer[None]):
-    """Serves the catalog itself, since the SDK's own tools ignore misspelled arguments and cannot outlast a call."""
+    """Serves the catalog itself: the SDK's tools ignore misspelled arguments, and cannot outlast a call."""
 
     def __init__(self, patience: float = PATIENCE, **options: Any) -> None:
         options = {"log_level": "WARNING", **options}
-        super().__init__("vibegemm", instructions=_INSTRUCTIONS, version=version("vibegemm"), **options)
+        super().__init__("vibegemm", instructions=_INSTRUCTIONS, version=__version__, **options)
         self._patience = patience
         self._outlasting: dict[str, Job] = {}
 

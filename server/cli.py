@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from vibegemm.kernels.errors import VibeGemmError
-from vibegemm.server import commands
+from vibegemm.server import __version__, commands
 
 
 class _Commands(click.Group):
@@ -34,6 +34,6 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(package_name="vibegemm")
+@click.version_option(__version__, prog_name="vibegemm")
 def main() -> None:
     """Write fast GEMM kernels, and prove them right."""

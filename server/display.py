@@ -41,7 +41,5 @@ def conclusion(exported: dict[str, Any]) -> list[str]:
             f"{speed['shape']}: {speed['microseconds']['value']:g} us, {speed['tflops']} TFLOPS{beside}"
         )
     if not exported["timed"]:
-        lines.append(
-            "There is no GPU for this architecture here: nothing was run on one, and nothing was timed."
-        )
+        lines.append("There is no GPU for this architecture here, so nothing was timed.")
     return lines

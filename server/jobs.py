@@ -36,7 +36,7 @@ class Job:
             message = str(error)
             if not isinstance(error, VibeGemmError):
                 _logger.exception("%s failed", self.tool.name)
-                message = f"A fault in VibeGEMM, not in your call: {error!r}. run_status shows where the run stands."
+                message = f"A fault in VibeGEMM, not in your call: {error!r}. Call run_status."
             outcome = Outlasted(
                 tool=self.tool.name, state="failed", error=clip(message, MAX_ANSWER_CHARACTERS // 2)
             )

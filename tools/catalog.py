@@ -31,8 +31,8 @@ class Tool:
 
     @cached_property
     def function(self) -> Callable[..., Answer]:
-        function: Callable[..., Answer]
-        function = getattr(importlib.import_module(f"vibegemm.tools.{self.name}"), self.name)
+        module = importlib.import_module(f"vibegemm.tools.{self.name}")
+        function: Callable[..., Answer] = getattr(module, self.name)
         return function
 
     @property

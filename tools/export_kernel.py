@@ -76,7 +76,7 @@ def export_kernel(
             speeds=Speed.of(chosen),
             launcher=launcher.declaration,
             last_hash=last_hash,
-            next=f"Build it with `{export.build_command}`, or call it from PyTorch with vibegemm.kernels.load.",
+            next=f"Build it with `{export.build_command}`, or load it in PyTorch with vibegemm.kernels.load.",
         )
 
 

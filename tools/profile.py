@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from vibegemm.knowledge.remedies import remedies
 from vibegemm.sandbox.judge import judge
 from vibegemm.sandbox.reports import Analysis, Bottleneck, Diagnostic, Verdict
 from vibegemm.tools.runs import judging
@@ -97,8 +98,6 @@ def _reason(run: Run, candidate: Candidate) -> str:
 
 
 def _analyse(run: Run, candidate: Candidate, answer: Profiled, counters: bool) -> None:
-    from vibegemm.knowledge.remedies import remedies
-
     progress(f"Analysing {candidate.id}")
     times = [speed.microseconds.value for speed in answer.speeds] or None
     answer.analysis = list(

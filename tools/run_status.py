@@ -66,7 +66,7 @@ def run_status(
     skip: Annotated[int, Field(ge=0, description="Skip this many of the newest candidates or runs.")] = 0,
     wait: Annotated[float, Field(ge=0, le=40, description="Seconds to wait for outlasting work.")] = 20,
 ) -> Status | Listing:
-    """Where a run stands: its head, its best, the open step, its 20 newest candidates, the ledger's last hash.
+    """Where a run stands: head, best, the open step, the 20 newest candidates and the ledger's last hash.
 
     Use it to resume a run, which any process can do. When a call answered `working`, its result arrives here
     under `outlasted`. Without run_id it lists the runs, newest first. It changes nothing.

@@ -20,7 +20,7 @@ def limit_variable(name: str) -> str:
 
 def limits(**tighter: float | None) -> Limits:
     """The process's limits, with those that a run tightens."""
-    chosen = {name: value for name in Limits.model_fields if (value := os.environ.get(limit_variable(name)))}
+    chosen = {name: text for name in Limits.model_fields if (text := os.environ.get(limit_variable(name)))}
     asked = {name: value for name, value in tighter.items() if value is not None}
     try:
         ceiling, result = Limits.model_validate(chosen), Limits.model_validate({**chosen, **asked})

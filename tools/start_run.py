@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from vibegemm.kernels.architectures import ARCHITECTURES, Architecture, parse_architecture
-from vibegemm.kernels.candidate.draft import host_code_advice, require_header
+from vibegemm.kernels.candidate.draft import host_code_advice, require_header, tensor_types
 from vibegemm.kernels.candidate.header import normalise
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.export import read_export
@@ -31,7 +31,7 @@ class RunStarted(Answer):
     head: Kernel
     evidence: str
     spec: str
-    tensors: dict[str, str]
+    tensors: list[str]
     shapes: list[str]
     architecture: str
     gpu: str | None
@@ -89,10 +89,7 @@ def start_run(
             head=Kernel.of(run.head),
             evidence=evidence(run.head),
             spec=goal.spec.variant_id,
-            tensors={
-                name: f"{each.dtype}[{', '.join(map(str, each.stored_shape))}]"
-                for name, each in goal.spec.tensors.items()
-            },
+            tensors=tensor_types(goal.spec),
             shapes=[format_shape(goal.spec, shape) for shape in goal.shapes],
             architecture=run.architecture.name,
             gpu=run.gpu,

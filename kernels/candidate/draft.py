@@ -3,6 +3,7 @@
 The guess is only ever shown to its author, so plain patterns do where a compiler would otherwise be needed.
 """
 
+import ast
 import json
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from vibegemm.kernels import expressions
 from vibegemm.kernels.candidate.header import MissingHeaderError, parse_header
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.specs import Spec
+from vibegemm.kernels.specs.sizes import show
 
 UNKNOWN = "FILL_IN"
 
@@ -21,7 +23,7 @@ _KERNEL = re.compile(r"__global__[\w ]{0,80}? (\w{1,128}) ?\(([^()]{0,2000})\) ?
 _HOST_CODE = {
     "a <<<...>>> launch": r"<<<",
     "main()": r"\bmain ?\(",
-    "CUDA runtime or cuBLAS calls": r"\b(?:cuda(?:Malloc|Memcpy|Free|DeviceSynchronize|Event|Func)|cublas)\w* ?\(",
+    "CUDA API calls": r"\b(?:cuda(?:Malloc|Memcpy|Free|DeviceSynchronize|Event|Func)|cublas)\w* ?\(",
     "host headers": r"#include ?[<\"](?:iostream|vector|string|c?stdio|c?stdlib|cuda\.h|torch/|ATen/|cublas)",
 }
 _USUAL_NUMBERS: dict[str, str | float] = {"alpha": 1.0, "beta": 0.0}
@@ -33,6 +35,11 @@ def require_header(source: str, spec: Spec) -> None:
         parse_header(source)
     except MissingHeaderError:
         raise MissingHeaderError(_drafted(source, spec)) from None
+
+
+def tensor_types(spec: Spec) -> list[str]:
+    """Each tensor as it is stored, like `A: fp16[M, K]`."""
+    return [f"{name}: {each.dtype}{show(each.stored_shape)}" for name, each in spec.tensors.items()]
 
 
 def host_code_advice(source: str) -> list[str]:
@@ -57,15 +64,12 @@ def _drafted(source: str, spec: Spec) -> str:
     kernels = list(islice(_KERNEL.finditer(code), 8))
     if not kernels:
         return (
-            "The source has no launch header, and no __global__ function to draft one for. Give CUDA device "
-            "code that starts with a '// /// launch' comment, as compile_and_check describes."
+            "The source has no launch header, and no __global__ function to draft one for. Give CUDA "
+            "device code that starts with a '// /// launch' comment, as compile_and_check describes."
         )
     tables = [line for kernel in kernels for line in _table(kernel[1], kernel[2], code, spec)]
     header = "\n".join(f"// {line}" for line in ["/// launch", *tables, "///"])
-    tensors = ", ".join(
-        f"{name} {each.dtype}[{', '.join(map(str, each.stored_shape))}]"
-        for name, each in spec.tensors.items()
-    )
+    tensors = ", ".join(tensor_types(spec))
     advice = [f"Check args against the spec's row-major tensors: {tensors}."]
     if UNKNOWN in header:
         advice.append(
@@ -88,7 +92,7 @@ def _drafted(source: str, spec: Spec) -> str:
 
 def _table(name: str, parameters: str, code: str, spec: Spec) -> Iterator[str]:
     site = re.search(rf"\b{name} ?(?:<[^<>;]{{0,200}}>)? ?<<<(.{{1,400}}?)>>>", code)
-    grid, block, shared, *_ = [*(_split(site[1]) if site else ()), "", "", ""]
+    grid, block, shared, *_ = [*(_split(site[1]) if site else []), "", "", ""]
     arguments = list(_arguments([each for each in _split(parameters)[:64] if each not in ("", "void")], spec))
     for argument in arguments:
         if str(argument).endswith("_map"):
@@ -126,7 +130,7 @@ def _arguments(parameters: list[str], spec: Spec) -> Iterator[str | float]:
     named = {known.get(word) for word in words}
     spare = iter([name for name in (*spec.inputs, *spec.outputs) if name not in named])
     for parameter, word in zip(parameters, words, strict=True):
-        if "*" in parameter or "TensorMap" in parameter:
+        if "*" in parameter or "tensormap" in parameter.lower():
             tensor = known[word] if known.get(word) in spec.tensors else next(spare, UNKNOWN)
             yield tensor if "*" in parameter else f"{tensor}_map"
         else:
@@ -165,11 +169,11 @@ def _size(written: str, code: str, spec: Spec) -> int | str:
 
     try:
         for _ in range(4):
-            expressions.parse(written)
-            written = re.sub(r"\b([A-Za-z_]\w*)(?:\.([xyz])\b)?", replaced, written)
+            if len(written) <= expressions.MAX_LENGTH:
+                written = re.sub(r"\b([A-Za-z_]\w*)(?:\.([xyz])\b)?", replaced, written)
         used = expressions.names(written)
         if used <= set(spec.dimensions):
-            return re.sub(r"\((\d+)\)", r"\1", written) if used else expressions.evaluate(written, {})
+            return ast.unparse(expressions.parse(written)) if used else expressions.evaluate(written, {})
     except InputError:
         pass
     return UNKNOWN

@@ -15,8 +15,19 @@ from vibegemm.kernels.export.file import Export
 from vibegemm.kernels.specs.sizes import Size
 
 _SIGNS: dict[type[ast.AST], str] = {
-    ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.USub: "-", ast.Not: "!", ast.And: "&&", ast.Or: "||",
-    ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=",
+    ast.Add: "+",
+    ast.Sub: "-",
+    ast.Mult: "*",
+    ast.USub: "-",
+    ast.Not: "!",
+    ast.And: "&&",
+    ast.Or: "||",
+    ast.Eq: "==",
+    ast.NotEq: "!=",
+    ast.Lt: "<",
+    ast.LtE: "<=",
+    ast.Gt: ">",
+    ast.GtE: ">=",
 }
 # C++ rounds a quotient towards zero, and a header rounds it down.
 _DIVISIONS: dict[type[ast.AST], str] = {ast.Div: "floor_div", ast.FloorDiv: "floor_div", ast.Mod: "floor_mod"}
@@ -24,7 +35,8 @@ _DIVISIONS: dict[type[ast.AST], str] = {ast.Div: "floor_div", ast.FloorDiv: "flo
 
 def variable(name: str) -> str:
     """The underscore keeps a spec's name apart from keywords, the kernel's macros and the launcher's own."""
-    return f"{name.replace('.', '__')}_"
+    tensor, _, attribute = name.partition(".")
+    return f"{attribute}_of_{tensor}" if attribute else f"{name}_"
 
 
 def cpp(expression: Size) -> str:
@@ -93,7 +105,7 @@ class Launcher:
     @property
     def definitions(self) -> dict[str, str]:
         """The names, beside the dimensions and SMS, that the header's expressions use, each with its C++."""
-        layouts = {}
+        layouts: dict[str, str] = {}
         for name, tensor in self.spec.tensors.items():
             shape, element = tensor.stored_shape, DTYPES[tensor.dtype].size
             row_bytes = f"({shape[-1]}) * {element}" if len(shape) > 1 else 16

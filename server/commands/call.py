@@ -1,6 +1,7 @@
 """`vibegemm call`."""
 
 import json
+import sys
 
 import click
 
@@ -30,7 +31,7 @@ def command(tool: str | None, arguments: str, describe: bool) -> None:
 
 
 def _parsed(arguments: str) -> dict[str, object]:
-    text = click.get_text_stream("stdin", "utf-8", "replace").read() if arguments == "-" else arguments
+    text = sys.stdin.buffer.read().decode(errors="replace") if arguments == "-" else arguments
     example = """Write them like '{"run_id": "..."}'."""
     try:
         parsed = json.loads(text.removeprefix("\ufeff"), strict=False)

@@ -48,15 +48,15 @@ class BuiltinDriver:
         self.run_id = ""
         self.rows: list[Row] = []
         self.out_of_time = False
-        self._client, self._budget = client, budget
-        self._on_activity, self._on_row = on_activity, on_row
+        self.client, self._budget = client, budget
+        self.on_activity, self._on_row = on_activity, on_row
         self._started = time.monotonic()
         self._has_gpu = False
 
     async def call(self, tool: str, **arguments: Any) -> Reply:
         """One call about this run. A tool error is raised."""
         about = {"run_id": self.run_id} if self.run_id else {}
-        result = await self._client.call_tool(tool, about | arguments)
+        result = await self.client.call_tool(tool, about | arguments)
         if result.is_error:
             raise VibeGemmError(
                 " ".join(each.text for each in result.content if isinstance(each, TextContent))
@@ -67,7 +67,7 @@ class BuiltinDriver:
     async def start(
         self, spec: Spec, shapes: Sequence[dict[str, int]], architecture: str | None, source: str | None
     ) -> None:
-        """Bring a run as far as a head that computes the spec: for a variant, by way of a refined backbone."""
+        """Get a head that computes the spec: for a variant, by way of a refined backbone."""
         backbones = (
             []
             if source or (spec.has_core and spec.core.is_plain)
@@ -75,7 +75,7 @@ class BuiltinDriver:
         )
         plain = [each for each in backbones if each]
         first, first_shapes = (plain[0][0], [shape for _, shape in plain]) if plain else (spec, shapes)
-        self._on_activity("Checking the starting kernel")
+        self.on_activity("Checking the starting kernel")
         started = await self.call(
             "start_run",
             spec=first.text,
@@ -84,7 +84,7 @@ class BuiltinDriver:
             source=source,
         )
         self.run_id, self._has_gpu = started["run_id"], started["gpu"] is not None
-        self._add(Row.of("Your kernel" if source else "Naive kernel", started["head"]))
+        self.add(Row.of("Your kernel" if source else "Naive kernel", started["head"]))
         if plain:
             await self.refine(_BACKBONE_SHARE)
             await self._integrate(spec, _texts(spec, shapes))
@@ -92,11 +92,11 @@ class BuiltinDriver:
     async def resume(self, run_id: str) -> None:
         """Go on with a run. Where it meets a GPU, its provisional kernels are checked and timed first."""
         self.run_id = run_id
-        self._on_activity("Checking and timing what is provisional")
+        self.on_activity("Checking and timing what is provisional")
         head = (await self.call("run_status", wait=0))["head"]
         profiled = await self.call("profile", candidate=head["candidate"] if head else "head")
         self._has_gpu = profiled["timed"]
-        self._add(Row.of(head["title"], profiled))
+        self.add(Row.of(head["title"], profiled))
 
     async def refine(self, share: float = 1) -> None:
         """Take proposals until there are none, or this share of the budget has passed."""
@@ -107,20 +107,20 @@ class BuiltinDriver:
             if step["done"]:
                 return
             title = step["title"]
-            self._on_activity(title)
+            self.on_activity(title)
             reply = await self.call("compile_and_check", proposal=step["proposal"])
             if reply["verdict"] in ("passed", "unchecked"):
                 reply = await self.call("profile", candidate=reply["candidate"])
-            self._add(Row.of(title, reply))
+            self.add(Row.of(title, reply))
         self.out_of_time = True
 
-    def _add(self, row: Row) -> None:
+    def add(self, row: Row) -> None:
         self.rows.append(row)
         self._on_row(row)
 
     async def _integrate(self, variant: Spec, shapes: list[str]) -> None:
         title = f"Fuse {variant.variant_id}"
-        self._on_activity(title)
+        self.on_activity(title)
         status = await self.call("run_status", wait=0)
         if status["best"] and status["best"] != status["head"]:
             await self.call("rollback", candidate="best")
@@ -132,7 +132,7 @@ class BuiltinDriver:
             faults = " ".join(each["message"] for each in checked["diagnostics"][:3])
             raise VibeGemmError(f"The proposal for {variant.variant_id} gives {checked['verdict']}. {faults}")
         await self.call("commit_integration", candidate=checked["candidate"])
-        self._add(Row.of(title, await self.call("profile", candidate=checked["candidate"])))
+        self.add(Row.of(title, await self.call("profile", candidate=checked["candidate"])))
 
 
 def _texts(spec: Spec, shapes: Sequence[dict[str, int]]) -> list[str]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from vibegemm.kernels.errors import MachineError
 from vibegemm.kernels.family.problem import Problem
+from vibegemm.knowledge.memory import remember
 from vibegemm.sandbox.judge import judge
 from vibegemm.tools.runs.entries import Goal, Moved, Rechecked, Submitted
 from vibegemm.tools.runs.rules import Candidate
@@ -82,8 +83,6 @@ def _time(run: Run, candidate: Candidate) -> None:
 
 
 def _remember(run: Run, candidate: Candidate, speedups: Sequence[float] | None) -> None:
-    from vibegemm.knowledge.memory import remember
-
     step, gpu = candidate.step, judge().gpu(run.architecture)
     if gpu and step and step.opened.record:
         base = step.parent.config

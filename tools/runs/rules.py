@@ -198,7 +198,7 @@ class State:
         )
         if found is None:
             raise InputError(
-                f"The run has no candidate {name[:40]!r}. Its candidates are c0 to c{len(self.candidates) - 1}; "
+                f"The run has no candidate {name[:40]!r}. It has c0 to c{len(self.candidates) - 1}; "
                 "compile_and_check gives a source its id."
             )
         return found
@@ -225,7 +225,7 @@ class State:
             raise InputError(f"No step is open, so nothing can be submitted. {way_out}")
         _require(
             self.takes_submissions,
-            "The step's submissions are spent. Go on with a candidate that passed, or call next_trajectory_step.",
+            "The step's submissions are spent. Go on with one that passed, or call next_trajectory_step.",
         )
         return self.open_step
 

@@ -47,7 +47,7 @@ class Run(State):
             raise DamagedError(folder, "the ledger does not begin with the run's start")
 
     def record(self, *entries: Entry) -> None:
-        """Write entries if the rules allow them all. After an error this object is stale, and the run intact."""
+        """Write entries if the rules allow them all. An error leaves the run intact, and this stale."""
         for entry in entries:
             self.apply(entry)
         self.ledger.append([entry.model_dump(mode="json") for entry in entries])

@@ -108,7 +108,7 @@ def next_move(run: State) -> str:
         )
     if step.candidates:
         return (
-            f"Repair {step.candidates[-1].id} and call compile_and_check again, with a diff or a whole source. "
+            f"Repair {step.candidates[-1].id} and call compile_and_check again, with a diff or a source. "
             "Calling next_trajectory_step abandons this step."
         )
     if step.proposal:

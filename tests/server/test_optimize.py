@@ -1,0 +1,79 @@
+"""`vibegemm optimize`: the built-in driver, against scripted timings and on the real judge."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from support.runs import BODY, PLAIN, command, scripted_judge
+
+from vibegemm.kernels.export import read_export
+from vibegemm.kernels.specs import load_spec
+from vibegemm.server.cli import main
+from vibegemm.tools.runs.verify import verify
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VIBEGEMM_ALLOW", "")
+
+
+def optimize(*arguments):
+    return CliRunner().invoke(main, ["optimize", *arguments], catch_exceptions=False)
+
+
+def test_the_climb_has_ten_timed_steps_and_ends_in_a_table():
+    with scripted_judge():
+        result = optimize("gemm", "--shape", "4096 x 4096 x 4096", "--dtype", "BF16")
+    assert result.exit_code == 0, result.output
+    assert result.stdout.count("accepted") > 10 and "0.500x cuBLAS" in result.stdout
+    assert Path(result.stdout.rsplit("Kernel: ", 1)[1].strip()).parent == Path.cwd()
+
+
+def test_a_spent_budget_ends_the_search_and_another_machine_resumes_it():
+    with scripted_judge() as judge:
+        judge.card = None
+        first = json.loads(optimize("gemm", "--budget", "0", "--json").stdout)
+        assert (len(first["steps"]), first["timed"]) == (1, False) and "--resume" in first["notes"][0]
+        judge.card = "Card A"
+        second = json.loads(optimize("--resume", first["run_id"], "--json", "--out", "new/folder").stdout)
+    assert second["run_id"] == first["run_id"] and second["timed"] and len(second["steps"]) > 10
+
+
+def test_a_variants_file_is_fused_into_a_refined_backbone():
+    variant = load_spec("bias_gelu").revised(variant_id="mine")
+    Path("mine.json").write_text("\ufeff" + variant.text)
+    with scripted_judge():
+        result = json.loads(optimize("mine.json", "--shape", "2048x2048x2048", "--json").stdout)
+    assert read_export(Path(result["kernel"]).read_text()).spec == variant
+    goals = [step.goal.spec.variant_id for step in verify(result["run_id"]).steps]
+    assert goals.index("mine") >= 10 and goals[-2:] == ["mine", "mine"]
+
+
+def test_a_users_kernel_is_kept_and_one_without_a_header_gets_a_draft():
+    Path("bare.cu").write_text(BODY)
+    Path("mine.cu").write_text(PLAIN)
+    with scripted_judge():
+        refused = optimize("gemm", "--source", "bare.cu")
+        kept = json.loads(optimize("gemm", "--source", "mine.cu", "--json").stdout)
+    assert refused.exit_code == 1 and "// [[kernel]]" in refused.stderr
+    assert read_export(Path(kept["kernel"]).read_text()).source == PLAIN and "proposal" in kept["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([], "Give a SPEC"), (["absent.json"], "no file absent.json"), (["--resume", "absent"], "no run")],
+)
+def test_a_mistake_is_named(arguments, message):
+    result = optimize(*arguments)
+    assert result.exit_code != 0 and message in result.stderr
+
+
+@pytest.mark.gpu
+def test_the_main_job_exports_a_timed_kernel():
+    result = json.loads(
+        command("optimize", "gemm", "--shape", "1024x1024x1024", "--budget", "15", "--json").stdout
+    )
+    assert (result["verdict"], result["checked_on"], result["timed"]) == ("passed", "gpu", True)
+    assert verify(result["run_id"]).best.id == result["candidate"] != "c0"
