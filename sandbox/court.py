@@ -2,9 +2,11 @@
 
 import os
 import secrets
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, lru_cache, partial
 
 from vibegemm.kernels.architectures import Architecture
 from vibegemm.kernels.candidate.header import Header, normalise, parse_header
@@ -23,7 +25,10 @@ from vibegemm.sandbox.workers.pool import LocalPool, Pool
 MAX_TENSOR_BYTES = 64 * 2**30
 MAX_FLOPS = 2**48
 
+_choosing = threading.Lock()
 
+
+@cache
 def _chosen_pool() -> Pool:
     if address := os.environ.get("VIBEGEMM_RAY_ADDRESS"):
         from vibegemm.sandbox.workers.cluster import RayPool
@@ -43,8 +48,13 @@ def target_on(gpu: Gpu, architecture: Architecture) -> Architecture | None:
 
 class Court:
     def __init__(self, pool: Pool | None = None) -> None:
-        self.pool = pool or _chosen_pool()
+        with _choosing:  # A second pool would find a cluster's GPUs all taken by the first.
+            self.pool = pool or _chosen_pool()
         self.builder = Builder(self.pool)
+        self._ceilings = cache(lambda gpu: self.pool.run(partial(measuring.this_cards_ceilings), gpu).result)
+        self._mixes = lru_cache(32)(
+            lambda cubin: self.pool.run(partial(profilers.instruction_mixes, cubin)).result
+        )
 
     def gpu(self, architecture: Architecture) -> Gpu | None:
         executor = os.environ.get("VIBEGEMM_EXECUTOR", "").lower()
@@ -72,7 +82,9 @@ class Court:
             if (gpu := self.gpu(own)) is None:
                 hearing.on_cpu(build)
             else:
-                hearing.on_gpu(build, self._runnable(task, source), gpu)
+                runnable = self._runnable(task, source)
+                threading.Thread(target=self._disassemble_early, args=[runnable], daemon=True).start()
+                hearing.on_gpu(build, runnable, gpu)
         except RejectedError as error:
             return hearing.report(error.rejection)
         return hearing.report(None)
@@ -109,8 +121,7 @@ class Court:
         counters: bool = False,
     ) -> tuple[Analysis, ...]:
         gpu, build = self.gpu(task.architecture), self._runnable(task, source)
-        ceilings = self.pool.run(partial(measuring.this_cards_ceilings), gpu).result if gpu else None
-        mixes = self.pool.run(partial(profilers.instruction_mixes, build.binary.cubin)).result
+        ceilings, mixes = self._ceilings(gpu) if gpu else None, self._mixes(build.binary.cubin)
         machine = analysis.Machine(self._targets(task)[-1], _sms(task, gpu), ceilings)
         reports = []
         for index, shape in enumerate(task.shapes):
@@ -122,6 +133,11 @@ class Court:
                 report = report.model_copy(update={"counters": found, "notes": (*report.notes, note)})
             reports.append(report)
         return tuple(reports)
+
+    def _disassemble_early(self, build: Build) -> None:
+        """While the GPU is busy, so that `analyse` need not wait. It will meet any error again."""
+        with suppress(MachineError):
+            self._mixes(build.binary.cubin)
 
     def _targets(self, task: Task) -> list[Architecture]:
         """The task's architecture, then the card's if that is newer. The card's workers are started too."""

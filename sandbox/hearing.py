@@ -24,7 +24,7 @@ from vibegemm.sandbox.workers.pool import Pool
 from vibegemm.sandbox.workers.process import Done, clip
 
 _GPU_EFFORT = Effort(required=2, seconds=0.3)
-_CPU_EFFORT = Effort(required=1, seconds=0.6)
+_CPU_EFFORT = Effort(required=2, seconds=0.25)
 _CPU_SECONDS = 20
 _SECOND_OPINION_SECONDS = 2
 _UNSEEN_BY_A_GPU = ("race", "uninitialised")

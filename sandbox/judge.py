@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Protocol
 
-from vibegemm.kernels.architectures import Architecture
+from vibegemm.kernels.architectures import ARCHITECTURES, Architecture, parse_architecture
 from vibegemm.kernels.runtime.driver import Gpu
 from vibegemm.sandbox.cancellation import CancelledError, cancellable
 from vibegemm.sandbox.reports import Analysis, CheckReport, Measurement
 from vibegemm.sandbox.task import Task
 
-__all__ = ["CancelledError", "Judge", "Task", "cancellable", "judge"]
+__all__ = ["CancelledError", "Judge", "Task", "cancellable", "chosen_architecture", "judge"]
 
 
 class Judge(Protocol):
@@ -47,3 +47,10 @@ def judge() -> Judge:
     from vibegemm.sandbox.court import Court
 
     return Court()
+
+
+def chosen_architecture(text: str | None) -> Architecture:
+    """The one that a user named, or else the richest that a GPU here runs, or else Hopper."""
+    if text:
+        return parse_architecture(text)
+    return next(filter(judge().gpu, reversed(ARCHITECTURES.values())), ARCHITECTURES["sm90a"])

@@ -22,7 +22,7 @@ GPU_EDGES: tuple[Target, ...] = (
 )
 INTERPRETED: tuple[Target, ...] = ((259, 263, 139), (3, 21, 1), (17, 39, 651))
 """As above, with few enough SMs that a persistent loop wraps."""
-RACE_HUNT: tuple[Target, ...] = ((131, 39, 395),)
+RACE_HUNT: tuple[Target, ...] = ((387, 135, 331),)
 
 INTERPRETER_SMS = 2
 _SMALL_FLOPS = 2 * 256**3

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from vibegemm.kernels.candidate.plan import LaunchError
 from vibegemm.kernels.specs import Spec
 from vibegemm.kernels.specs.operations.row import Array
 from vibegemm.sandbox import interpreter
@@ -57,6 +58,8 @@ def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds
             print(fault.printed, end="")
             verdict = _VERDICTS.get(fault.kind, "runtime_error")
             raise RejectedError.of(verdict, fault.kind, fault.message, fault.line) from None
+        except LaunchError as error:
+            raise RejectedError.of("launch_error", "launch_refused", str(error)) from None
         except interpreter.Unsupported as error:
             raise RejectedError.of("unchecked", "unsupported", str(error), error.line) from None
         except interpreter.OutOfTime as error:

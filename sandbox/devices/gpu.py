@@ -109,7 +109,7 @@ class Card:
             yield modules
         except self.xp.cuda.memory.OutOfMemoryError:
             raise MachineError(
-                f"The {self.gpu.name} has too little free memory for the check. Free some, or shrink the shape."
+                f"The {self.gpu.name} has too little free memory. Free some, or use a smaller shape."
             ) from None
         finally:
             if not api().cuCtxSynchronize()[0]:

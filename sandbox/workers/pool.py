@@ -5,13 +5,14 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Protocol, TypeVar
 
 from filelock import Timeout
 
+from vibegemm.kernels.errors import MachineError
 from vibegemm.kernels.runtime import driver
 from vibegemm.kernels.runtime.driver import Gpu
 from vibegemm.sandbox.cancellation import acquired, raise_if_cancelled
@@ -44,11 +45,13 @@ class Pool(Protocol):
 def _warm_gpu() -> None:
     from vibegemm.sandbox.devices.gpu import this_gpu
 
-    this_gpu()
+    with suppress(MachineError):  # The first job will meet it again, and report it.
+        this_gpu()
 
 
 class LocalPool:
-    def __init__(self) -> None:
+    def __init__(self, find_gpus: Callable[[], list[Gpu]] = driver.gpus) -> None:
+        self._find_gpus = find_gpus
         self._idle: defaultdict[int | None, list[Worker]] = defaultdict(list)
         """By the index of their GPU."""
         self._busy: set[int | None] = set()
@@ -58,7 +61,7 @@ class LocalPool:
 
     @cached_property
     def gpus(self) -> list[Gpu]:
-        return driver.gpus()
+        return self._find_gpus()
 
     @property
     def cores(self) -> int:

@@ -1,0 +1,21 @@
+"""`vibegemm doctor`."""
+
+import json
+from dataclasses import asdict
+
+import click
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def command(as_json: bool) -> None:
+    """Try this installation, and say what is missing. The exit status is 1 if kernels cannot be checked."""
+    from vibegemm.sandbox.doctor import examine
+
+    findings = list(examine())
+    if as_json:
+        click.echo(json.dumps([asdict(each) for each in findings], indent=2))
+    else:
+        for each in findings:
+            click.echo(f"{each.state:8}{each.part:19}{each.detail}")
+    raise SystemExit(any(each.state == "broken" for each in findings))
