@@ -10,6 +10,7 @@ from vibegemm.kernels.ops.fused import (
     rmsnorm,
     swiglu,
 )
+from vibegemm.kernels.ops.warming import warm_up
 
 __all__ = [
     "bias_gelu",
@@ -22,4 +23,5 @@ __all__ = [
     "permute_rope_adjacent",
     "rmsnorm",
     "swiglu",
+    "warm_up",
 ]

@@ -53,6 +53,8 @@ def _same_batch(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def _fitted(c: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """C as one row for all, or in the shape of the result."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and isinstance(c, Tensor)):
+        raise TypeError("gemm needs tensors as A, B and C. Pass alpha and beta by name.")
     shape = (*a.shape[:-1], *b.shape[-2:-1])
     if c.shape == shape or c.shape == shape[-1:]:
         return c

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import _C, Tensor
@@ -75,6 +75,10 @@ class Operator:
     def __repr__(self) -> str:
         scalars = (f"{name}={value}" for name, value in self._defaults.items())
         return f"{self.__name__}({', '.join([*self._inputs, *scalars])}, *, out=None)"
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        """As for a function, so that a module which holds one can be copied."""
+        return self
 
     def __call__(self, *positional: Any, out: Any = None, **named: Any) -> Any:
         count = len(self._inputs)

@@ -40,13 +40,13 @@ def register(name: str, spec: Spec, callee: Callee, backward: Backward | None) -
             ctx.save_for_backward(*inputs[:count])
             ctx.scalars = inputs[count:]
 
-    def differentiate(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def differentiate(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if backward is None:
             raise NotImplementedError(
                 f"{name} has no gradient. Call it under torch.no_grad() or torch.inference_mode(), "
                 "or train with ops.gemm and PyTorch's own operations."
             )
-        return (*backward(context, *gradients), *[None] * len(spec.scalars))
+        return (*backward(ctx, *gradients), *[None] * len(spec.scalars))
 
     class Recorded(torch.autograd.Function):
         @staticmethod
@@ -67,5 +67,5 @@ def register(name: str, spec: Spec, callee: Callee, backward: Backward | None) -
     torch.library.register_fake(qualified, fake, lib=_LIBRARY)
     torch.library.register_autograd(qualified, differentiate, setup_context=save, lib=_LIBRARY)
     # Function.apply only adds what torch.func needs, and that goes through the custom op.
-    recorded = super(torch.autograd.Function, Recorded).apply  # type: ignore[misc]
+    recorded = super(torch.autograd.Function, Recorded).apply
     return getattr(torch.ops.vibegemm, name).default, recorded

@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 from vibegemm import kernels
 from vibegemm.kernels import ops
 from vibegemm.kernels.errors import InputError
+from vibegemm.kernels.registry.buckets import bucket
 from vibegemm.kernels.specs import builtin_ids, load_spec, solve_dimensions
 
 FUSED = {
@@ -113,6 +114,23 @@ def test_exports_with_dynamic_shapes():
     length = torch.export.Dim("length")
     program = torch.export.export(Layer(), tuple(inputs), dynamic_shapes=({1: length}, None, {0: length}))
     assert "vibegemm.gemm_addend" in str(program) and "vibegemm.permute_rope" in str(program)
+
+
+def test_a_whole_graph_compiles_to_what_eager_gives(place):
+    def layer(a, b, gamma, out):
+        ops.gemm(a, b, gamma, beta=0.5, out=out)
+        return ops.rmsnorm(a, b, gamma, eps=0.1) + ops.bias_gelu(a, b, gamma) + ops.swiglu(a, b, b)
+
+    inputs, outs = [normal(place, *shape) for shape in FUSED["rmsnorm"]], normal(place, 2, 12, 40)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*inputs, outs[0]), layer(*inputs, outs[1]))
+    assert torch.equal(*outs)
+
+
+def test_warming_up_meets_every_bucket():
+    called = []
+    ops.warm_up(called.append, 3000)
+    assert sorted(called) == sorted({min(bucket(m), 3000) for m in range(1, 3001)})
 
 
 def test_the_custom_op_follows_pytorchs_rules(place):

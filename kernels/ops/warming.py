@@ -1,0 +1,22 @@
+"""Compiling ahead of time, so that a server never waits for a kernel."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from vibegemm.kernels.registry.buckets import bucket
+
+_THREADS = 8
+"""Each holds one call's outputs, so more would take much of the GPU's memory."""
+
+
+def warm_up(call: Callable[[int], object], most_rows: int) -> None:
+    """Have `call(m)` load the kernels of every M up to `most_rows`, compiling several at once."""
+    sizes = [0]
+    while sizes[-1] < most_rows:
+        sizes.append(min(bucket(sizes[-1] + 1), most_rows))
+
+    def discarding(m: int) -> None:
+        call(m)
+
+    with ThreadPoolExecutor(_THREADS) as threads:
+        list(threads.map(discarding, sizes[1:]))
