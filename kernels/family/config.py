@@ -70,7 +70,8 @@ class Config:
     fuse_rows: bool = False
     """Whether a variant's row reductions finish in the epilogue, with blocks trading partial results."""
     repack: bool = False
-    """Whether operands that miss 16-byte alignment are first copied to where they meet it."""
+    """Whether operands are first copied to where each row starts on a 128-byte line."""
+    repacked: Literal["both", "a", "b"] = "both"
 
     def apply(self, recipe: Recipe) -> Self:
         changes: dict[str, Any] = dict(recipe)

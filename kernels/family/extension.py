@@ -7,6 +7,7 @@ from typing import Any
 
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.product import Product
+from vibegemm.kernels.family.specialists import specialist_of
 from vibegemm.kernels.specs import Spec
 
 
@@ -27,6 +28,12 @@ class Extension:
     aligned: tuple[str, ...] = ()
     """The tensors, beside the product's, whose rows must start on 16 bytes."""
     preconditions: tuple[str, ...] = ()
+    instructions: float = 0
+    """What its epilogue spends on each output element. A special function counts as four."""
+    element_bytes: float = 0
+    """What its epilogue loads or stores for each output element, beyond one 16-bit result."""
+    passes: tuple[str, ...] = ()
+    """For each kernel that it adds, the bytes moved, as a header expression."""
 
 
 @lru_cache(maxsize=256)
@@ -37,7 +44,9 @@ def product_of(spec: Spec) -> Product:
 
 def extend(spec: Spec, config: Config) -> Extension:
     """Raises `InfeasibleError` where the spec's extra work does not fit this configuration."""
-    if spec.has_core and spec.core.is_plain:
+    if specialist := specialist_of(spec):
+        return specialist.extend(config)
+    if spec.is_plain:
         if config.fuse_rows:
             raise InfeasibleError("fuse_rows needs a reduction along the product's rows")
         return Extension(_plain_product(spec))

@@ -9,6 +9,7 @@ from vibegemm.kernels.family.extension import InfeasibleError, extend
 from vibegemm.kernels.family.layout import Layout, NaiveLayout
 from vibegemm.kernels.family.mma_sync import MmaSyncLayout
 from vibegemm.kernels.family.problem import Problem
+from vibegemm.kernels.family.specialists import specialist_of
 from vibegemm.kernels.family.wgmma import WgmmaLayout
 from vibegemm.kernels.specs import Spec
 
@@ -19,9 +20,9 @@ _BACKBONES: dict[str, type[Layout]] = {"scalar": NaiveLayout, "mma_sync": MmaSyn
 def lay_out(config: Config, spec: Spec, architecture: Architecture) -> Layout | str:
     """The layout of a configuration, or why there is none for any shape."""
     try:
-        if config.mma not in _BACKBONES:
-            raise InfeasibleError(f"there is no backbone for mma={config.mma}")
-        return _BACKBONES[config.mma](config, extend(spec, config), architecture)
+        specialist = specialist_of(spec)
+        backbone = (specialist and specialist.backbone(config)) or _BACKBONES[config.mma]
+        return backbone(config, extend(spec, config), architecture)
     except InfeasibleError as reason:
         return str(reason)
 

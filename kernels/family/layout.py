@@ -43,6 +43,10 @@ class Operand:
     streamed: bool
 
     @property
+    def is_copied(self) -> bool:
+        return self.matrix is not self.source
+
+    @property
     def k_major(self) -> bool:
         return not self.matrix.transposed
 
@@ -73,7 +77,8 @@ class Layout(ABC):
 
         def operand(name: str, source: Matrix, extent: int, first: int) -> Operand:
             tile = name[0]
-            matrix = source.aligned_copy(f"{name}_copy") if config.repack else source
+            is_copied = config.repack and config.repacked in ("both", tile)
+            matrix = source.aligned_copy(f"{name}_copy") if is_copied else source
             axis, sharers = ("m", config.cluster_n) if tile == "a" else ("n", config.cluster_m)
             streamed = config.cache_policy.startswith(f"stream_{tile}")
             return Operand(name, source, matrix, tile, axis, extent, first, sharers, streamed)
@@ -146,6 +151,7 @@ class TiledLayout(Layout):
         dtypes = {each.matrix.dtype.name for each in self.operands}
         require(dtypes in ({"fp16"}, {"bf16"}), "the tensor-core backbones take fp16 or bf16 operands")
         require(min(config.tile_m, config.tile_n, config.tile_k) >= 8, "a tile's sides must be at least 8")
+        require(config.repack or config.repacked == "both", "choosing what is repacked needs repack")
         require(config.stages >= 0, "stages must not be negative")
         require(1 <= config.blocks_per_sm <= 8, "blocks_per_sm must be 1 to 8")
         require(1 <= config.band <= 64, "band must be 1 to 64")
@@ -194,6 +200,11 @@ class TiledLayout(Layout):
     def result_columns(self) -> int:
         """Of a strip, once it is ready to store."""
         return self.fragment_columns // len(self.product.weights)
+
+    @property
+    def has_column_pairs(self) -> bool:
+        """Whether a strip is whole groups of 16 columns of the output."""
+        return self.fragment_columns % 16 == 0 and not self.config.swap
 
     @property
     def partial_bytes(self) -> int:

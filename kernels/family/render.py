@@ -1,7 +1,6 @@
 """From a configuration to the text of a candidate."""
 
 import json
-import re
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from vibegemm.kernels.dtypes import DTYPES
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.feasibility import lay_out
+from vibegemm.kernels.family.tidy import tidy
 from vibegemm.kernels.specs import Spec
 
 
@@ -69,4 +69,4 @@ def render(config: Config, spec: Spec, architecture: Architecture) -> str:
             **extension.context,
         )
     )
-    return re.sub(r"\n{3,}", "\n\n", re.sub(r"[ \t]+$", "", text, flags=re.MULTILINE))
+    return tidy(text)
