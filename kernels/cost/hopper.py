@@ -1,43 +1,178 @@
-"""The part of the Hopper backbone's space in which winners are found."""
+"""How long a configuration of the Hopper backbone takes.
 
-from collections.abc import Iterator
-from dataclasses import replace
+A K block costs the slowest of five things that overlap: the tensor cores, shared memory, the SM's port,
+L2, and the latency that the pipeline fails to cover. The whole kernel is then held to the memory's rate.
+"""
 
-from vibegemm.kernels.expressions import cdiv
-from vibegemm.kernels.family.config import Config
-from vibegemm.kernels.family.extension import InfeasibleError, product_of
+import math
+from dataclasses import dataclass
+
+from vibegemm.kernels.expressions import cdiv, evaluate
+from vibegemm.kernels.family.layout import Operand
 from vibegemm.kernels.family.problem import Problem
-
-_BASE = Config(
-    mma="wgmma",
-    load="tma",
-    swizzle=True,
-    stages=0,
-    schedule="cooperative",
-    overlap_mma=True,
-    dependent_launch=True,
-)
+from vibegemm.kernels.family.wgmma import WgmmaLayout
 
 
-def space(problem: Problem) -> Iterator[Config]:
-    try:
-        product = product_of(problem.spec)
-    except InfeasibleError:
-        return
-    repack = any(each.name in problem.misaligned for each in (product.a, *product.weights))
-    store = "staged" if product.output.name in problem.misaligned else "tma"
-    base = replace(_BASE, repack=repack)
-    for tile_m in (16, 32, 64, 128, 256):
-        for tile_n in range(32, 257, 16):
-            config = replace(base, tile_m=tile_m, tile_n=tile_n, consumers=1 + (tile_m > 64))
-            tiles = problem.batch * cdiv(problem.m, tile_m) * cdiv(problem.n, tile_n)
-            yield config
-            if (splits := min(problem.sms // tiles, 64)) > 1:
-                yield replace(config, splits=splits)
-                yield replace(config, splits=splits, reduction="second_kernel")
-            if tile_m >= 128:
-                config = config.apply({"persistent": True, "band": 16, "store": store})
-                for each in (config, replace(config, cluster_m=2)):
-                    yield each
-                    yield replace(each, defer_store=True)
-                    yield replace(each, schedule="pingpong")
+@dataclass(frozen=True)
+class Rates:
+    """Microseconds, or bytes a microsecond, fitted by least squares to timings on an H100."""
+
+    launch: float = 1.07
+    late_launch: float = 0.687
+    """What a launch loses without dependent launch."""
+    cluster_launch: float = 0.321
+    tensor_cycle: float = 0.000586
+    throttle: float = 0.234
+    """How much slower the clock is when every tensor core is busy."""
+    shared_cycle: float = 0.000774
+    issue: float = 0.0667
+    """Of a K block's barriers and waits."""
+    chain: float = 0.017
+    """Of one wgmma that must follow another on the same sums."""
+    drain: float = 0.0894
+    """Of waiting for a K block's MMAs to end."""
+    port: float = 369e3
+    l2: float = 16.6e6
+    split_rows: float = 1.44
+    """What a row that misses a 128-byte line costs beyond one that starts on it."""
+    latency: float = 0.319
+    memory: float = 3.08e6
+    memory_port: float = 93.3e3
+    """What one SM can draw from memory."""
+    link: float = 2.73e6
+    """Between the two halves of L2."""
+    reread: float = 0.348
+    """The share of each wave's operands that L2 no longer holds."""
+    tma_store: float = 32.4e3
+    staged_store: float = 45.5e3
+    direct_store: float = 10.1e3
+    instruction: float = 0.000006
+    """Of one thread's, in an epilogue."""
+    tile: float = 0.323
+    deferred: float = 0.641
+    """The share of a deferred store that still shows."""
+    shadow: float = 0.412
+    """The share of a ping-pong epilogue that shows although it is hidden."""
+    meeting: float = 1.52
+    meeting_part: float = 0.0393
+    meeting_port: float = 64.1e3
+    scattered: float = 1.18
+    """How much slower stream-K's blocks are, as they share no operands."""
+    second_kernel: float = 2.35
+    partials: float = 1.58e6
+    softness: float = 4.6
+    """The order of the norm that stands for the slowest of several overlapping costs."""
+
+
+H100 = Rates()
+
+
+def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100) -> float:
+    config, extension = layout.config, layout.extension
+    tiles_m = cdiv(problem.m, config.tile_m * config.cluster_m)
+    tiles_n = cdiv(problem.n, layout.tile_columns * config.cluster_n)
+    k_blocks = cdiv(problem.k, config.tile_k)
+    parts = max(1, min(config.splits, k_blocks))
+    units = problem.batch * tiles_m * tiles_n * parts
+    workers = max(1, evaluate(layout.resident, problem.values) // config.blocks_per_sm)
+    if config.fuse_rows:
+        workers = max(1, workers // (tiles_n * parts)) * tiles_n * parts
+    waves = max(1, cdiv(units, workers))
+    busy = max(1, (workers if config.stream_k else cdiv(units, waves)) * layout.cluster)
+
+    block = _k_block(layout, problem, rates, busy, crowded=waves > 1 and not config.persistent)
+    loop = cdiv(k_blocks, parts) * block
+    store = _store(layout, problem, rates)
+    if config.schedule == "pingpong":
+        between = max(store - loop, 0) / 2 + rates.shadow * store
+    else:
+        between = rates.tile + store * (rates.deferred if config.defer_store else 1)
+    if layout.specialised and not config.persistent:
+        between += rates.launch
+    compute = waves * loop + (waves - 1) * between
+    ending = store
+    if config.stream_k and units % workers:
+        share = max(units % workers * k_blocks / workers, layout.least_share)
+        parts = 1 + math.ceil(k_blocks / share)
+        compute += share * block * rates.scattered - loop
+
+    rows = min(config.tile_m, problem.m)
+    partial_bytes = 4 * config.tile_n * (config.tile_m if config.swap else cdiv(rows, 16) * 16)
+    if layout.sums_apart:
+        ending = rates.second_kernel + units * layout.cluster * partial_bytes / rates.partials
+    elif layout.sums_in_place and parts > 1:
+        ending += rates.meeting + parts * (rates.meeting_part + partial_bytes / rates.meeting_port)
+
+    traffic = _traffic(layout, problem, rates, busy, waves)
+    memory = _slowest(rates, traffic / rates.memory, traffic / rates.memory_port / busy)
+    # A line crosses to L2's other half unless all its readers are on its own side.
+    readers = {"a": tiles_n, "b": tiles_m}
+    crossing = sum(_bytes(each, problem) * (1 - 0.5 ** readers[each.tile]) for each in layout.operands)
+    passes = [evaluate(size, problem.values) for size in extension.passes]
+    passes += [2 * _bytes(each, problem) for each in layout.operands if each.is_copied]
+    launch = rates.launch + rates.late_launch * (not config.dependent_launch)
+    return (
+        launch * (1 + len(passes))
+        + sum(passes) / rates.memory
+        + rates.cluster_launch * (layout.cluster > 1)
+        + _slowest(rates, compute, memory, crossing / rates.link)
+        + ending
+    )
+
+
+def _slowest(rates: Rates, *costs: float) -> float:
+    return math.pow(sum(cost**rates.softness for cost in costs), 1 / rates.softness)
+
+
+def _bytes(operand: Operand, problem: Problem) -> int:
+    batches = problem.batch if operand.source.batch_stride else 1
+    return 2 * batches * problem.k * (problem.m if operand.tile == "a" else problem.n)
+
+
+def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, crowded: bool) -> float:
+    config, width = layout.config, layout.fragment_columns
+    instructions = layout.fragments * layout.tile_warps / 4 * config.tile_k / 16
+    multiply = instructions * width / 2 * rates.tensor_cycle
+    shared = instructions * (64 + width) / 4 * rates.shared_cycle
+    received = requested = 0.0
+    for operand in layout.operands:
+        row = problem.k if operand.k_major else problem.m if operand.tile == "a" else problem.n
+        misses = 0 if operand.matrix.is_workspace else 1 - math.gcd(2 * row, 128) / 128
+        size = 2 * operand.extent * config.tile_k * (1 + rates.split_rows * misses)
+        received += size
+        requested += size / operand.sharers
+    fetch = _slowest(rates, received / rates.port, requested * busy / rates.l2)
+    multiply *= 1 + rates.throttle * busy / problem.sms
+    math_time = max(multiply, shared) + rates.drain * (not config.overlap_mma) / (layout.tile_warps / 4) ** 2
+    if config.load == "threads":
+        return (math_time + 2 * fetch + rates.latency) * (0.95 if config.swizzle else 1)
+    # Without a pipeline, the latency is covered only by the other blocks on the SM.
+    in_flight = layout.stages - config.overlap_mma
+    if crowded and not layout.specialised:
+        in_flight *= min(4, layout.shared_limit // layout.shared_bytes, 512 // (layout.threads // 128 * 96))
+    round_trip = (rates.latency + math_time + fetch) / in_flight
+    slowest = _slowest(rates, math_time, fetch, round_trip, rates.issue + rates.chain * config.tile_k / 16)
+    return slowest * (1 if layout.specialised else 1.15)
+
+
+def _store(layout: WgmmaLayout, problem: Problem, rates: Rates) -> float:
+    """One tile's epilogue."""
+    config, extension = layout.config, layout.extension
+    elements = min(config.tile_m, problem.m) * layout.tile_columns
+    rate = {"tma": rates.tma_store, "staged": rates.staged_store, "direct": rates.direct_store}[config.store]
+    arithmetic = extension.instructions * rates.instruction * config.tile_m * layout.tile_columns
+    warps = min(layout.tile_warps, layout.storing_warps)
+    exchange = 2 * rates.latency * config.fuse_rows
+    moved = elements * (2 / rate + extension.element_bytes / rates.tma_store)
+    return moved + arithmetic * max(1, 6 / warps) + exchange
+
+
+def _traffic(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, waves: int) -> float:
+    """The bytes that cross the memory bus."""
+    config = layout.config
+    operands = sum(_bytes(each, problem) for each in layout.operands)
+    tiles_m, tiles_n = cdiv(problem.m, config.tile_m), cdiv(problem.n, layout.tile_columns)
+    rows = min(tiles_m, max(config.band, config.cluster_m, cdiv(busy, max(tiles_n, 1))))
+    wave = 2 * problem.k * (rows * config.tile_m + min(tiles_n, cdiv(busy, max(rows, 1))) * config.tile_n)
+    again = max(0, waves * wave / config.splits - operands) * min(1, operands / 50e6) ** 2
+    return operands + rates.reread * again + 2 * problem.batch * problem.m * problem.n
