@@ -28,6 +28,8 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> Non
 
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
+    if os.name == "nt":  # which cannot open a folder, and journals its names
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -94,6 +94,7 @@ def _options(architecture: Architecture) -> list[str]:
     return [
         f"--gpu-architecture={architecture.target}",
         "--std=c++17",
+        "--no-cache",
         "--generate-line-info",
         "--device-as-default-execution-space",
         "--ptxas-options=--verbose",
