@@ -98,14 +98,14 @@ def _options(architecture: Architecture) -> list[str]:
         "--generate-line-info",
         "--device-as-default-execution-space",
         "--ptxas-options=--verbose",
-        *(f"--include-path={folder}" for folder in include_folders()),
     ]
 
 
 def compile_source(source: str, architecture: Architecture) -> Binary:
     """Compile here. NVRTC reads whatever a source includes, so an agent's goes through the sandbox."""
     nvrtc = _nvrtc()
-    options = [option.encode() for option in _options(architecture)]
+    includes = (f"--include-path={folder}" for folder in include_folders())
+    options = [option.encode() for option in (*_options(architecture), *includes)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), SOURCE_NAME.encode(), 0, [], [])
 
     def fetch(what: str) -> bytes:
@@ -129,6 +129,7 @@ def compile_source(source: str, architecture: Architecture) -> Binary:
 
 def cache_path(source: str, architecture: Architecture) -> Path:
     """Where the binary of this source is kept. The folder may be deleted at any time."""
+    # The CUDA headers are released with NVRTC, and CUTLASS is pinned, so their folders are not in the key.
     key = "\0".join([source, compiler_version(), *_options(architecture)])
     return home() / "cache" / "binaries-1" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
