@@ -59,11 +59,19 @@ def merge(old: str, new: str, head: str) -> str | None:
         return new
     merged: list[str] = []
     texts = (text.split("\n") for text in (old, new, head))
-    for kind, lines, *_ in Merge3(*texts, sequence_matcher=_Matcher).merge_groups():
-        if kind == "conflict":
+    for kind, *sides in Merge3(*texts, sequence_matcher=_Matcher).merge_groups():
+        lines = _side_by_side(*sides) if kind == "conflict" else sides[0]
+        if lines is None:
             return None
         merged += lines
     return "\n".join(merged)
+
+
+def _side_by_side(old: list[str], new: list[str], head: list[str]) -> list[str] | None:
+    """Lines that the head only adds next to a change, or at the same place, are no conflict."""
+    if head[len(head) - len(old) :] == old:
+        return head[: len(head) - len(old)] + new
+    return new + head[len(old) :] if head[: len(old)] == old else None
 
 
 def make_diff(old: str, new: str, context: int = 3) -> str:

@@ -177,7 +177,26 @@ class Fusion:
     def handed_on(self) -> tuple[str, ...]:
         """What the epilogue leaves in FP32 workspaces for the later kernels."""
         wanted = {name for each in self.deferred for name in self.program.steps[each].names}
-        return tuple(name for name in self.positions if name in wanted)
+        kept: list[str] = []
+        at_hand: set[str] = set()
+        for name in self.positions:
+            step = self.program.steps[name]
+            inputs = {each for each in step.names if each in self.positions}
+            # Computing a value again from one that is stored anyway is cheaper than storing it too.
+            if inputs and inputs <= at_hand and step.operation.kind != "reduction":
+                at_hand.add(name)
+            elif name in wanted:
+                at_hand.add(name)
+                kept.append(name)
+        return tuple(kept)
+
+    @cached_property
+    def in_epilogue(self) -> tuple[str, ...]:
+        """The results, beside the sums, that the epilogue works out."""
+        steps = {name: self.program.steps[name] for name in self.positions if name not in self.program.sums}
+        return tuple(
+            step.output for step in graph.needed(steps, (*self.program.spec.outputs, *self.handed_on))
+        )
 
     @cached_property
     def row_reductions(self) -> tuple[str, ...]:
@@ -190,8 +209,7 @@ class Fusion:
         """What the epilogue needs that does not depend on the product."""
         steps = self.program.steps
         others = {name: step for name, step in steps.items() if name not in self.positions}
-        followers = (name for name in self.positions if name not in self.program.sums)
-        return graph.needed(others, (each for name in followers for each in steps[name].names))
+        return graph.needed(others, (each for name in self.in_epilogue for each in steps[name].names))
 
 
 def pair_span(rope: Step, shape: Shape) -> int | str:

@@ -61,6 +61,11 @@ class RowKernel(Emitter):
     def grid(self) -> str:
         return f"cdiv({factor(self.rows)}, cdiv(256, {self.lanes}))"
 
+    @property
+    def bytes(self) -> str:
+        """What it moves, roughly, as a header expression."""
+        return f"{factor(self.rows)} * ({' + '.join(map(factor, self.lengths))}) * 6"
+
     def given(self, name: str, position: Position) -> str | None:
         step = self.program.steps.get(name)
         is_reduction = step is not None and step.operation.kind == "reduction"

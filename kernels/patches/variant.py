@@ -11,6 +11,7 @@ from vibegemm.kernels.family.layout import Layout, TiledLayout, require
 from vibegemm.kernels.family.mma_sync import MmaSyncLayout
 from vibegemm.kernels.family.product import Matrix, Product, factor
 from vibegemm.kernels.family.wgmma import WgmmaLayout
+from vibegemm.kernels.patches import indices
 from vibegemm.kernels.patches.epilogue import Epilogue, Load
 from vibegemm.kernels.patches.fusion import Fusion, Program, Reach, fuse, program_of
 from vibegemm.kernels.patches.row_kernels import Surroundings, operand_buffer
@@ -150,7 +151,24 @@ class Variant:
             registers=8 * len(self.fusion.row_reductions),
             aligned=tuple(aligned),
             preconditions=tuple(dict.fromkeys(preconditions)),
+            instructions=self.instructions,
+            element_bytes=self.element_bytes,
+            passes=tuple(kernel.bytes for kernel in (*self.around.before, *self.around.after)),
         )
+
+    @cached_property
+    def instructions(self) -> float:
+        """For each output element, roughly. A value that is the same along a row costs next to nothing."""
+        fusion = self.fusion
+        steps = (self.program.steps[name] for name in fusion.in_epilogue)
+        each = (step for step in steps if "n" in indices.reads(fusion.positions[step.output]))
+        return sum(8 if step.operation.slack else 1 for step in each) + 2 * len(fusion.row_reductions)
+
+    @cached_property
+    def element_bytes(self) -> float:
+        moved = [load.buffer for load in self.loads if indices.reads(load.stored) == {"m", "n"}]
+        moved += [store.buffer for store in self.stores if not store.is_reduced]
+        return max(0, sum(buffer.dtype.size for buffer in moved) - 2)
 
     def row_group(self, config: Config) -> str:
         """The workers that share the rows of a tile, as a header expression."""

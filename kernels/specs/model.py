@@ -108,14 +108,18 @@ class Spec(Part):
         return any(step.operation.extents for step in self.steps)
 
     @cached_property
+    def is_plain(self) -> bool:
+        """Whether it is one gemm and nothing else."""
+        return [step.operation.name for step in self.steps] == ["gemm"]
+
+    @cached_property
     def core(self) -> Core:
         for step in self.steps:
             if step.operation.extents:
                 a, b = step.names[:2]
                 extents = step.operation.extents(step.operand_types(self.values), step.attributes)
                 batch, m, n, k = map(str, extents)
-                is_plain = len(self.steps) == 1 and step.operation.name == "gemm"
-                return Core(a, b, step.output, self.multiplied_as(step), batch, m, n, k, is_plain)
+                return Core(a, b, step.output, self.multiplied_as(step), batch, m, n, k, self.is_plain)
         raise InputError(f"The spec {self.variant_id} has no gemm operation.")
 
     def multiplied_as(self, step: Step) -> str:
