@@ -42,6 +42,7 @@ def profile(
         str | None,
         Field(description="Such as c3. Default: the open step's last submission, or else the head."),
     ] = None,
+    analyse: Annotated[bool, Field(description="False skips the analysis, for speed.")] = True,
     counters: Annotated[
         bool, Field(description="Add Nsight Compute counters, where ncu exists. Slow.")
     ] = False,
@@ -76,7 +77,7 @@ def profile(
             diagnostics=list(chosen.check.diagnostics[:10]),
             next=next_move(run),
         )
-    if not chosen.failed:
+    if (analyse or counters) and not chosen.failed:
         _analyse(run, chosen, answer, counters)
     return answer
 

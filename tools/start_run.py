@@ -4,7 +4,6 @@ from typing import Annotated
 
 from pydantic import Field
 
-from vibegemm.kernels.architectures import ARCHITECTURES, Architecture, parse_architecture
 from vibegemm.kernels.candidate.draft import host_code_advice, require_header, tensor_types
 from vibegemm.kernels.candidate.header import normalise
 from vibegemm.kernels.errors import InputError
@@ -14,7 +13,7 @@ from vibegemm.kernels.family.feasibility import obstacle
 from vibegemm.kernels.family.problem import Problem
 from vibegemm.kernels.family.render import render
 from vibegemm.kernels.specs import Spec, builtin_ids, format_shape, load_spec, parse_shape
-from vibegemm.sandbox.judge import Task, judge
+from vibegemm.sandbox.judge import Task, chosen_architecture, judge
 from vibegemm.tools import settings
 from vibegemm.tools.runs.entries import Goal, Limits, Started
 from vibegemm.tools.runs.judging import settled
@@ -72,7 +71,7 @@ def start_run(
     limits = settings.limits(max_repairs=max_repairs, max_slowdown=max_slowdown)
     goal = parse_goal(load_spec(spec, dtype), shapes)
     own = settings.read_text(settings.confined(path)) if path is not None else source
-    task = Task(goal.spec, _architecture(architecture), goal.shapes)
+    task = Task(goal.spec, chosen_architecture(architecture), goal.shapes)
     text, config = _naive(task) if own is None else _imported(task, normalise(own))
     progress("Checking the starting kernel")
     check = judge().check(task, text)
@@ -107,12 +106,6 @@ def parse_goal(spec: Spec, shapes: list[str] | None) -> Goal:
         raise InputError(f'{spec.variant_id} has no shapes of its own. Give one, such as "4096x4096x4096".')
     distinct = {format_shape(spec, shape): shape for shape in parsed or [{}]}
     return Goal(spec=spec, shapes=tuple(distinct.values()))
-
-
-def _architecture(text: str | None) -> Architecture:
-    if text:
-        return parse_architecture(text)
-    return next(filter(judge().gpu, reversed(ARCHITECTURES.values())), ARCHITECTURES["sm90a"])
 
 
 def _obstacle(task: Task, config: Config) -> str | None:

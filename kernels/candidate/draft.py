@@ -73,7 +73,7 @@ def _drafted(source: str, spec: Spec) -> str:
     advice = [f"Check args against the spec's row-major tensors: {tensors}."]
     if UNKNOWN in header:
         advice.append(
-            f"Replace each {UNKNOWN}. Sizes are integers or expressions over {', '.join(spec.dimensions)} and "
+            f"Replace each {UNKNOWN}. Sizes are numbers or expressions over {', '.join(spec.dimensions)} and "
             'SMS, such as "cdiv(N, 16)".'
         )
     if len(kernels) > 1:

@@ -94,7 +94,7 @@ class BuiltinDriver:
         self.run_id = run_id
         self.on_activity("Checking and timing what is provisional")
         head = (await self.call("run_status", wait=0))["head"]
-        profiled = await self.call("profile", candidate=head["candidate"] if head else "head")
+        profiled = await self.call("profile", candidate=head["candidate"] if head else "head", analyse=False)
         self._has_gpu = profiled["timed"]
         self.add(Row.of(head["title"], profiled))
 
@@ -110,9 +110,14 @@ class BuiltinDriver:
             self.on_activity(title)
             reply = await self.call("compile_and_check", proposal=step["proposal"])
             if reply["verdict"] in ("passed", "unchecked"):
-                reply = await self.call("profile", candidate=reply["candidate"])
+                reply = await self.call("profile", candidate=reply["candidate"], analyse=False)
             self.add(Row.of(title, reply))
         self.out_of_time = True
+
+    async def return_to_best(self) -> None:
+        status = await self.call("run_status", wait=0)
+        if status["best"] and status["best"] != status["head"]:
+            await self.call("rollback", candidate="best")
 
     def add(self, row: Row) -> None:
         self.rows.append(row)
@@ -121,9 +126,7 @@ class BuiltinDriver:
     async def _integrate(self, variant: Spec, shapes: list[str]) -> None:
         title = f"Fuse {variant.variant_id}"
         self.on_activity(title)
-        status = await self.call("run_status", wait=0)
-        if status["best"] and status["best"] != status["head"]:
-            await self.call("rollback", candidate="best")
+        await self.return_to_best()
         located = await self.call("localize_patch", variant=variant.text, shapes=shapes)
         if not located["proposal"]:
             raise VibeGemmError(f"{variant.variant_id} has no ready proposal. {located['next']}")
@@ -132,7 +135,7 @@ class BuiltinDriver:
             faults = " ".join(each["message"] for each in checked["diagnostics"][:3])
             raise VibeGemmError(f"The proposal for {variant.variant_id} gives {checked['verdict']}. {faults}")
         await self.call("commit_integration", candidate=checked["candidate"])
-        self.add(Row.of(title, await self.call("profile", candidate=checked["candidate"])))
+        self.add(Row.of(title, await self.call("profile", candidate=checked["candidate"], analyse=False)))
 
 
 def _texts(spec: Spec, shapes: Sequence[dict[str, int]]) -> list[str]:

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 from vibegemm.kernels.errors import MachineError
 from vibegemm.kernels.family.problem import Problem
-from vibegemm.knowledge.memory import remember
 from vibegemm.sandbox.judge import judge
 from vibegemm.tools.runs.entries import Goal, Moved, Rechecked, Submitted
 from vibegemm.tools.runs.rules import Candidate
@@ -85,6 +84,9 @@ def _time(run: Run, candidate: Candidate) -> None:
 def _remember(run: Run, candidate: Candidate, speedups: Sequence[float] | None) -> None:
     step, gpu = candidate.step, judge().gpu(run.architecture)
     if gpu and step and step.opened.record:
+        # The graphs behind it take half a second to import, which most calls can spare.
+        from vibegemm.knowledge.memory import remember
+
         base = step.parent.config
         remember(
             problems(run, step.goal),
