@@ -38,7 +38,7 @@ FACETS: dict[str, object] = {
     "workload": Workload,
     "shape": ShapeKind,
     **dict.fromkeys(
-        ("aligned", "ragged", "transposed", "fused", "activation", "gated", "row_reduction", "rotary"), bool
+        ("ragged", "transposed", "fused", "activation", "gated", "row_reduction", "rotary"), bool
     ),
 }
 """Each facet's type."""
@@ -100,5 +100,4 @@ def facts(problem: "Problem") -> Mapping[str, Value]:
         "gated": kinds.count("product") > 1,
         "row_reduction": "reduction" in kinds or "composite" in kinds,
         "rotary": "rotation" in kinds,
-        "aligned": not problem.misaligned,
     }

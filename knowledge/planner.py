@@ -121,16 +121,14 @@ class _Planner:
                 yield self._take(_name("jump", end), move, guidance.for_jump(move))
 
     def advice(self) -> Iterator[PlannedStep]:
-        architecture = self.problems[0].architecture.name
+        architecture, in_head = self.problems[0].architecture.name, self._in_head()
         offered = {step.record for step in self.history.steps}
         situations = [{**facts(problem), **settings(self.head)} for problem in self.problems]
         strategies = (each for each in self.repository.select(architecture) if each.kind == "curated")
         records = applicable((each for each in strategies if not each.recipe), situations)
         records.sort(key=lambda record: -sum(memory.gain(record.id) for memory in self.memories))
         for record in records:
-            verdicts = {
-                each.id: self.repository.verdict(record, each, architecture) for each in self._in_head()
-            }
+            verdicts = {each.id: self.repository.verdict(record, each, architecture) for each in in_head}
             conflicts = any(verdict.verdict == "conflict" for verdict in verdicts.values())
             if not (conflicts or record.id in offered or self._is_present(record)):
                 yield PlannedStep(_ADVICE, record, *guidance.for_advice(record, verdicts))

@@ -52,6 +52,6 @@ def _shortlisted(problems: Sequence[Problem]) -> Iterator[Config]:
     repack = any(each and each[0].repack for each in lists)
     for config in (config for each in lists for config in each):
         # An aligned shape's favourite can serve an unaligned one too, with that one's remedies.
-        remedied = config.apply({"repack": repack})
+        remedied = config.apply({"repack": repack, "repacked": "both"})
         forms = (config, remedied, remedied.apply({"store": "staged", "defer_store": False}))
         yield next((form for form in forms if is_feasible(form, problems)), config)

@@ -13,6 +13,7 @@ from vibegemm.kernels.family.render import render
 from vibegemm.kernels.specs import load_spec, parse_shape
 from vibegemm.knowledge.compatibility import unmet
 from vibegemm.knowledge.facets import facts
+from vibegemm.knowledge.ranking import family_space
 from vibegemm.knowledge.repository import repository
 from vibegemm.knowledge.route import is_feasible, settings
 from vibegemm.knowledge.space import Space, Trajectory, applicable
@@ -35,7 +36,7 @@ class Proposal:
 
 
 def sample(architecture: Architecture, count: int, seed: int) -> list[Proposal]:
-    """The distinct ends of random trajectories over all records with a recipe, extracted ones too."""
+    """Distinct ends of random trajectories: half over all records with a recipe, half over the curated."""
     generator, known = random.Random(seed), repository()
     records = [record for record in known.select(architecture.name) if record.recipe]
     cases = []
@@ -43,13 +44,15 @@ def sample(architecture: Architecture, count: int, seed: int) -> list[Proposal]:
         spec = load_spec("gemm", dtype)
         shape = parse_shape(spec, text)
         problem = Problem.of(spec, architecture, shape)
-        space = Space(known, applicable(records, [facts(problem)]), architecture.name)
-        cases.append((Task(spec, architecture, (shape,)), problem, space))
+        task = Task(spec, architecture, (shape,))
+        whole = Space(known, applicable(records, [facts(problem)]), architecture.name)
+        cases += [(task, problem, whole), (task, problem, family_space(known, (problem,)))]
     found: dict[Config, Proposal] = {}
     for task, problem, space in itertools.islice(itertools.cycle(cases), 100 * count):
-        config = _end(space.sample(generator), problem, generator)
-        if config != Config():
-            found.setdefault(config, Proposal(task, config))
+        # Most random trajectories prune down to a plain kernel, and plain kernels are easy to get right.
+        ends = (_end(space.sample(generator), problem, generator) for _ in range(_DRAWS))
+        config = max(ends, key=lambda each: len(each.recipe()))
+        found.setdefault(config, Proposal(task, config))
         if len(found) == count:
             break
     return list(found.values())
@@ -67,9 +70,10 @@ def _end(trajectory: Trajectory, problem: Problem, generator: random.Random) -> 
     """Each record with random parameters. One that does not fit yet waits; one that never does is pruned."""
     config, waiting = Config(), list(trajectory)
     for record in trajectory * _DRAWS:
-        drawn = {field: generator.choice(values) for field, values in record.parameters.items()}
-        changed = config.apply(record.recipe | drawn)
-        if record in waiting and not unmet(record, settings(changed)) and is_feasible(changed, [problem]):
-            config = changed
-            waiting.remove(record)
+        if record in waiting:
+            drawn = {field: generator.choice(values) for field, values in record.parameters.items()}
+            changed = config.apply(record.recipe | drawn)
+            if not unmet(record, settings(changed)) and is_feasible(changed, [problem]):
+                config = changed
+                waiting.remove(record)
     return config
