@@ -1,7 +1,6 @@
 """What a decoder works with: one statement's modifiers, and closures that read and write its operands."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -142,11 +141,11 @@ class Instruction:
         """The value of `[base+offset]`, as int64."""
         if not isinstance(operand, Address):
             raise self.unsupported(f"with the address {operand}")
-        register = self.symbol(operand.base)
+        register, offset = self.symbol(operand.base), self.constant(operand.offset)
         if isinstance(register, Register) and register.type.itemsize == 4:
-            short, wrapped = self.source(operand.base, "s32"), np.int32(operand.offset)
+            short, wrapped = self.source(operand.base, "s32"), np.array([offset]).astype(np.int32)
             return lambda wave: (short(wave) + wrapped).astype(np.int64)
-        base, offset = self.source(operand.base, "s64"), operand.offset
+        base = self.source(operand.base, "s64")
         return (lambda wave: base(wave) + offset) if offset else base
 
     def shared_address(self, operand: Operand, space: str) -> Reader:
@@ -194,7 +193,7 @@ def elements(operand: Operand) -> Sequence[Operand]:
 
 Steps = Run | Sequence[Run | Gate]
 Decoder = Callable[[Instruction], Steps]
-_DECODERS: dict[str, dict[bool | None, Decoder]] = defaultdict(dict)
+_DECODERS: dict[tuple[str, bool | None], Decoder] = {}
 
 
 def decodes(*names: str, floating: bool | None = None) -> Callable[[Decoder], Decoder]:
@@ -202,7 +201,7 @@ def decodes(*names: str, floating: bool | None = None) -> Callable[[Decoder], De
 
     def enter(decoder: Decoder) -> Decoder:
         for name in names:
-            _DECODERS[name][floating] = decoder
+            _DECODERS[name, floating] = decoder
         return decoder
 
     return enter
@@ -210,16 +209,14 @@ def decodes(*names: str, floating: bool | None = None) -> Callable[[Decoder], De
 
 def decode(statement: Statement, frame: Frame) -> tuple[Instruction, Sequence[Run | Gate]]:
     """Use the decoder whose name is the longest start of the opcode."""
-    name = statement.opcode
-    while name not in _DECODERS and "." in name:
-        name = name.rpartition(".")[0]
-    instruction = Instruction(statement, frame, name)
-    floating = any(modifier.removesuffix("x2") in FLOATS for modifier in instruction.modifiers)
-    decoders = _DECODERS.get(name, {})
-    decoder = decoders.get(floating) or decoders.get(None)
-    if decoder is None:
+    words = statement.opcode.split(".")
+    floating = any(word.removesuffix("x2") in FLOATS for word in words)
+    names = (".".join(words[:count]) for count in range(len(words), 0, -1))
+    key = next((key for name in names for key in ((name, floating), (name, None)) if key in _DECODERS), None)
+    instruction = Instruction(statement, frame, key[0] if key else "")
+    if key is None:
         raise instruction.unsupported()
-    steps = decoder(instruction)
+    steps = _DECODERS[key](instruction)
     if instruction.modifiers:
         raise instruction.unsupported()
     return instruction, [steps] if callable(steps) else steps

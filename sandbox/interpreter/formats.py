@@ -1,5 +1,6 @@
 """PTX's types as NumPy's, and correct rounding between them."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -109,3 +110,11 @@ def join(elements: Array) -> Array:
 def pack(*elements: Array) -> Array:
     """Values that hold these elements, lowest first."""
     return join(np.stack(np.broadcast_arrays(*map(bits, elements)), axis=-1))
+
+
+def elementwise(function: Callable[..., Array], kind: str) -> Callable[..., Array]:
+    """Apply a function of single elements to a type that may hold two."""
+    if not kind.endswith("x2"):
+        return function
+    element = element_type(kind)
+    return lambda *values: join(function(*(split(each, element) for each in values)))

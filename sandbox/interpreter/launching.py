@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from vibegemm.kernels.architectures import Architecture, parse_architecture
+from vibegemm.kernels.architectures import parse_architecture
 from vibegemm.kernels.candidate.plan import Launch, LaunchError, Plan, Pointer, Scalar, TensorMap
 from vibegemm.kernels.runtime.arguments import pack_number
 from vibegemm.kernels.runtime.compiler import Binary, Entry
 from vibegemm.sandbox.interpreter.clocks import Clocks, Engine
 from vibegemm.sandbox.interpreter.errors import Fault, Unsupported
 from vibegemm.sandbox.interpreter.formats import POISON, Array
-from vibegemm.sandbox.interpreter.instructions.bulk import encode_tensor_map
+from vibegemm.sandbox.interpreter.instructions.tensor_maps import encode_tensor_map
 from vibegemm.sandbox.interpreter.memory import (
     FIRST_VARIABLE_WINDOW,
     PARAMETER_WINDOW,
@@ -51,7 +51,7 @@ def execute(
 
     `buffers` has the bytes of each tensor and workspace, and is changed in place. `deadline` is a value of
     `time.monotonic`. `variables` keeps the `__device__` variables from one call to the next.
-    Raises `Unsupported`, `Fault`, `OutOfTime`, or `LaunchError` for a launch that the kernel's attributes forbid.
+    Raises `Unsupported`, `Fault`, `OutOfTime`, or `LaunchError` if the kernel's attributes forbid a launch.
     """
     programs = [load_program(binary.ptx, launch.name) for launch in plan.launches]
     device = Device(sms, math.inf if deadline is None else deadline)
@@ -60,16 +60,15 @@ def execute(
         name: window for window, name in enumerate(buffers, FIRST_VARIABLE_WINDOW + len(device.windows))
     }
     device.windows |= {window: Region(name, buffers[name]) for name, window in windows.items()}
-    architecture = parse_architecture(re.findall(r"\.target\s+(\w+)", binary.ptx)[0])
     scratch = {workspace.name for workspace in plan.workspaces}
     before = {name: _poisoned_words(data) for name, data in buffers.items() if name not in scratch}
     poisoned = None
     try:
         for launch, program in zip(plan.launches, programs, strict=True):
             entry = binary.entries[launch.name]
-            device.windows[PARAMETER_WINDOW] = _parameters(device, launch, program, entry, windows, scalars)
+            device.windows[PARAMETER_WINDOW] = _parameters(launch, program, entry, windows, scalars)
             with np.errstate(all="ignore"):
-                found = _Grid(device, _with_attributes(launch, program), program).run(entry, architecture)
+                found = _Grid(device, _with_attributes(launch, program), program, binary).run()
             poisoned = poisoned or found
         for name in before if poisoned else ():
             for word in np.flatnonzero(_poisoned_words(buffers[name]) & ~before[name])[:1].tolist():
@@ -109,7 +108,6 @@ def _add_variables(device: Device, declared: Mapping[int, Variable], contents: d
 
 
 def _parameters(
-    device: Device,
     launch: Launch,
     program: Program,
     entry: Entry,
@@ -122,7 +120,7 @@ def _parameters(
     ):
         match argument:
             case TensorMap():
-                packed = encode_tensor_map(device, argument, device.windows[windows[argument.buffer]])
+                packed = encode_tensor_map(argument, base_of(windows[argument.buffer]))
             case Pointer(buffer):
                 packed = pack_number(base_of(windows[buffer]), parameter)
             case Scalar(name):
@@ -151,8 +149,10 @@ def _with_attributes(launch: Launch, program: Program) -> Launch:
 class _Grid:
     """The blocks of one launch."""
 
-    def __init__(self, device: Device, launch: Launch, program: Program) -> None:
-        self.device, self.launch, self.program = device, launch, program
+    def __init__(self, device: Device, launch: Launch, program: Program, binary: Binary) -> None:
+        self.device, self.launch, self.program, self.binary = device, launch, program, binary
+        registers = binary.entries[launch.name].registers
+        self.registers = max(8, registers + -registers % 8)
         self.needs = program.symbols.needs
         threads = math.prod(launch.block)
         self.stride = threads + -threads % (WARPGROUP if self.needs.warpgroups else WARP)
@@ -162,10 +162,10 @@ class _Grid:
             program.dynamic_shared_memory + launch.shared_memory if launch.shared_memory else static_end
         )
 
-    def run(self, entry: Entry, architecture: Architecture) -> Fault | None:
+    def run(self) -> Fault | None:
         """Run them all. Returns the first read of unwritten shared memory whose value may yet matter."""
         clusters = math.prod(self.launch.grid) // self.cluster_size
-        room = self._resident_clusters(entry, architecture) if self.needs.polls else clusters
+        room = self._resident_clusters() if self.needs.polls else clusters
         started, poisoned = 0, None
         stuck: list[Scheduler] = []
         while started < clusters or stuck:
@@ -184,12 +184,13 @@ class _Grid:
                 raise fault
         return poisoned
 
-    def _resident_clusters(self, entry: Entry, architecture: Architecture) -> int:
+    def _resident_clusters(self) -> int:
+        architecture = parse_architecture(re.findall(r"\.target\s+(\w+)", self.binary.ptx)[0])
         blocks = min(
             _BLOCKS_PER_SM,
             architecture.threads_per_sm // self.stride,
             (architecture.shared_memory + RESERVED) // self.shared_end,
-            _REGISTERS_PER_SM // (self.stride * max(8, entry.registers + -entry.registers % 8)),
+            _REGISTERS_PER_SM // (self.stride * self.registers),
         )
         return max(1, max(1, blocks) * self.device.sms // self.cluster_size)
 
@@ -209,4 +210,7 @@ class _Grid:
         blanks = {dtype: np.zeros(1, dtype) for dtype in set(symbols.registers)}
         local = LocalMemory(geometry.width, symbols.sizes["local"])
         registers = [blanks[dtype] for dtype in symbols.registers]
-        return Scheduler(self.program, Wave(self.device, geometry, shared, local, registers))
+        wave = Wave(self.device, geometry, shared, local, registers)
+        if not any("setmaxnreg" in note for note in self.binary.notes):
+            wave.adjustable_registers = self.registers
+        return Scheduler(self.program, wave)

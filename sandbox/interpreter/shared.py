@@ -53,7 +53,7 @@ class SharedMemory(Region):
         super().__init__("shared memory", np.full(geometry.blocks * self.stride, 0xFF, np.uint8))
         self.geometry, self.clocks, self.end = geometry, clocks, end
         self.poisoned: Fault | None = None
-        """The first read of unwritten memory by a matrix instruction. It is a fault if it reaches a result."""
+        """The first tolerated read of unwritten memory. It is a fault if the value reaches a result."""
         self._shift = granule.bit_length() - 1
         readers = Engine.CP_ASYNC * clocks.warps
         self._stamps = np.zeros(len(self.data) >> self._shift, np.int64)
@@ -180,7 +180,7 @@ class SharedMemory(Region):
     def _check_reads(self, access: Access) -> None:
         # After a barrier every earlier read is known, and there is nothing to look up.
         readers = len(self._latest_reads)
-        known = access.known[warps_of(access.rows * WARP), :readers]
+        known = access.known[np.bincount(access.rows).nonzero()[0], :readers]
         for agent in np.flatnonzero((known < self._latest_reads).any(axis=0)).tolist():
             times = self._reads[agent].take(access.granules)
             racing = times > access.known[access.rows, agent][:, None]
@@ -209,7 +209,9 @@ class SharedMemory(Region):
         if not poisons:
             raise ThreadFault("uninitialised", access.threads[row], deed)
         if self.poisoned is None:
-            message = f"A matrix instruction of {self.geometry.name(access.threads[row])} {deed}"
+            message = (
+                f"At line {self._line(self.clocks.now)}, {self.geometry.name(access.threads[row])} {deed}"
+            )
             self.poisoned = Fault("uninitialised", message, self._line(self.clocks.now))
         return unwritten
 

@@ -21,8 +21,6 @@ def literal(text: str, dtype: Type) -> Array:
         return value.view(dtype) if size == dtype.itemsize else value.view(f"f{size}").astype(dtype)
     if dtype.kind == "f" or "." in text:
         return np.array([float(text)], f"f{dtype.itemsize}").view(dtype)
-    if not re.fullmatch(r"-?\d\w*([+-]+\d\w*)*", text):
-        raise ValueError(text)
     value = np.array([integer(text) % 2**64], np.uint64)
     return value != 0 if dtype.kind == "b" else value.astype(UNSIGNED[dtype.itemsize]).view(dtype)
 

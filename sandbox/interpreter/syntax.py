@@ -1,7 +1,10 @@
 """Reading PTX text into functions, statements and declarations. Nothing here knows what they mean."""
 
+import ast
+import operator
 import re
 from collections import ChainMap
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import prod
@@ -16,7 +19,7 @@ class Address:
     """`[base+offset]`, or `[base, {coordinates}]` for a tensor map."""
 
     base: str
-    offset: int
+    offset: str
     coordinates: tuple["Operand", ...]
 
 
@@ -87,26 +90,56 @@ _ITEM = re.compile(
 _FUNCTION = re.compile(rf"\.(?:entry|func)\s*(?:\(([^)]*)\))?\s*({_NAME})\s*(?:\(([^)]*)\))?(.*)", re.DOTALL)
 _DECLARATION = re.compile(r"((?:\s*\.\w+(?:\s+\d+|\([^)]*\))?)+)\s*([^=]*)(?:=(.*))?", re.DOTALL)
 _SPACES = ("reg", "param", "shared", "local", "const", "global")
+_OPERATORS: dict[type, Callable[..., int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.LShift: lambda number, count: number << count % 64,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.Invert: operator.invert,
+}
 _Position = tuple[int, ...]
 
 
 def integer(text: str) -> int:
-    """An integer literal, or the sum of several, as in `8+-4`."""
-    terms = re.findall(r"-?\w+", text)
-    return sum(int(re.sub(r"^(-?)0(?=\d)", r"\g<1>0o", term.rstrip("uU")), 0) for term in terms)
+    """A constant expression, as in `8+-4` or `(0xF0&0xCC)|0xAA`. Raises `ValueError` for anything else."""
+
+    def value(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(int(number)):
+                return number
+            case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+                return _OPERATORS[type(sign)](value(operand))
+            case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
+                return _OPERATORS[type(sign)](value(left), value(right))
+        raise ValueError(text)
+
+    if re.fullmatch(r"-?[1-9]\d*|0", text):
+        return int(text)
+    try:
+        return value(ast.parse(re.sub(r"\b0(?=\d)", "0o", text.replace("U", "")), mode="eval").body)
+    except SyntaxError:
+        raise ValueError(text) from None
 
 
-def _operands(text: str) -> tuple[Operand, ...]:
+def _operands(opcode: str, text: str) -> tuple[Operand, ...]:
+    text = "".join(text.split())
+    if opcode.startswith("call"):
+        text = text.replace("(", "{").replace(")", "}")
     stack: list[list[Operand]] = [[]]
-    for token in re.findall(r"[\[\]{}()]|[^\[\]{}(),]+", "".join(text.split())):
-        if token in "[{(":
+    for token in re.findall(r"[\[\]{}]|[^\[\]{},]+", text):
+        if token in "[{":
             stack.append([])
         elif token == "]":
             place, *rest = stack.pop()
             base, _, offset = str(place).partition("+")
             coordinates = rest[0] if rest and isinstance(rest[0], tuple) else tuple(rest)
-            stack[-1].append(Address(base, integer(offset), coordinates))
-        elif token in "})":
+            stack[-1].append(Address(base, offset or "0", coordinates))
+        elif token == "}":
             group = tuple(stack.pop())
             stack[-1].append(group)
         else:
@@ -194,7 +227,7 @@ def parse(ptx: str) -> Module:
             raise Unsupported(text[position : position + 80].strip())
         position = item.end()
         if item["opcode"]:
-            operands = _operands(item["operands"])
+            operands = _operands(item["opcode"], item["operands"])
             body.append(Statement(item["opcode"], operands, item["guard"], scope, locations.lines()))
         elif item["location"]:
             locations.move(item["location"])

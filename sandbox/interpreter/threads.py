@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -49,21 +50,22 @@ class Lanes:
         """The inverse of `pick`, along the last axis."""
         if len(self.threads) == len(self.mask):
             return values
+        if self._stretches is None:
+            return values.take(self._ranks, axis=-1, mode="clip")
         wide = np.zeros((*values.shape[:-1], len(self.mask)), values.dtype)
-        for destination, source in self._stretches:
-            wide[..., destination] = values[..., source]
+        for start, end in self._stretches:
+            wide[..., self.threads[start] : self.threads[end - 1] + 1] = values[..., start:end]
         return wide
 
     @cached_property
-    def _stretches(self) -> list[tuple[slice | Array, slice]]:
-        """Slices copy much faster than indices do, as long as they are few."""
-        starts = [0, *(np.flatnonzero(np.diff(self.threads) != 1) + 1).tolist()]
-        if WARPGROUP * len(starts) > len(self.threads):
-            return [(self.threads, slice(None))]
-        return [
-            (slice(self.threads[start], self.threads[end - 1] + 1), slice(start, end))
-            for start, end in zip(starts, [*starts[1:], len(self.threads)], strict=True)
-        ]
+    def _ranks(self) -> Array:
+        return np.cumsum(self.mask) - 1
+
+    @cached_property
+    def _stretches(self) -> list[tuple[int, int]] | None:
+        """Slices copy faster than indices do, as long as they are few."""
+        breaks = np.flatnonzero(np.diff(self.threads) != 1) + 1
+        return list(pairwise([0, *breaks.tolist(), len(self.threads)])) if len(breaks) < 8 else None
 
     def runs(self, *keys: Array) -> Iterator[tuple[Array, list[int]]]:
         """Neighbouring threads whose picked keys are all equal, with those keys."""
@@ -80,7 +82,9 @@ class Lanes:
 
 
 def warps_of(threads: Array) -> Array:
-    """The warps of some threads, which are in order."""
+    """The warps of some distinct threads, which are in order."""
+    if threads[-1] - threads[0] < len(threads):
+        return np.arange(threads[0] // WARP, threads[-1] // WARP + 1)
     warps = threads // WARP
     return warps[np.concatenate(([True], warps[1:] != warps[:-1]))]
 

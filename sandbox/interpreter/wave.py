@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vibegemm.kernels.candidate.plan import TensorMap
 from vibegemm.sandbox.interpreter.clocks import Clocks
 from vibegemm.sandbox.interpreter.formats import Array
 from vibegemm.sandbox.interpreter.memory import LOCAL_WINDOW, SHARED_WINDOW, Part, Region, resolve
@@ -25,7 +24,6 @@ class Device:
     sms: int
     deadline: float
     windows: dict[int, Region] = field(default_factory=dict)
-    tensor_maps: list[tuple[TensorMap, Region]] = field(default_factory=list)
     printed: str = ""
     progress: int = 0
     """Counts the events that could end another thread's wait."""
@@ -41,6 +39,8 @@ class Wave:
         self.clocks: Clocks = shared.clocks
         self.windows = {**device.windows, SHARED_WINDOW: shared, LOCAL_WINDOW: local}
         self.registers = registers
+        self.adjustable_registers: int | None = None
+        """What each thread starts with, unless ptxas has dropped the kernel's `setmaxnreg`."""
         self.kept = 0
         """A bit for each register whose value threads that are not running will still need."""
         self.exited: Array = ~geometry.exists

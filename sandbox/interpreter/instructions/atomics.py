@@ -20,30 +20,37 @@ from vibegemm.sandbox.interpreter.wave import Wave
 Update = Callable[..., Array]
 
 
-def _in_floats(function: Update) -> Update:
-    return lambda old, value: narrow(function(widen(old).astype(np.float64), widen(value)), old.dtype)
+def _numeric(on_integers: Update, on_floats: Update) -> Update:
+    def update(old: Array, value: Array) -> Array:
+        if old.dtype.kind in "iu":
+            return on_integers(old, value)
+        return narrow(on_floats(widen(old).astype(np.float64), widen(value)), old.dtype)
+
+    return update
 
 
-_INTEGER_UPDATES: dict[str, Update] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+def _bitwise(function: Update) -> Update:
+    return lambda old, value: function(bits(old), bits(value)).view(old.dtype)
+
+
+_UPDATES: dict[str, Update] = {
+    "add": _numeric(np.add, np.add),
+    "min": _numeric(np.minimum, minimum),
+    "max": _numeric(np.maximum, maximum),
+    "and": _bitwise(np.bitwise_and),
+    "or": _bitwise(np.bitwise_or),
+    "xor": _bitwise(np.bitwise_xor),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, value: value,
     "cas": lambda old, expected, value: np.where(old == expected, value, old),
 }
-_FLOAT_UPDATES = {"add": _in_floats(np.add), "min": _in_floats(minimum), "max": _in_floats(maximum)}
 
 
-def take_update(instruction: Instruction, is_integer: bool) -> Update:
+def take_update(instruction: Instruction) -> Update:
     """The operation of an atomic, or of a bulk reduction: from the old value and operands to the new."""
     instruction.ignore("noftz")
-    updates = _INTEGER_UPDATES if is_integer else _FLOAT_UPDATES
-    return updates[instruction.require(updates)]
+    return _UPDATES[instruction.require(_UPDATES)]
 
 
 def _turns(positions: Array) -> Iterator[Array]:
@@ -63,7 +70,7 @@ def _atomic(instruction: Instruction) -> Run:
     space, address = take_target(instruction, operands[0])
     arity = 2 if "cas" in instruction.modifiers else 1
     arguments = [instruction.sources(operand, kind) for operand in operands[1 : 1 + arity]]
-    update, size = take_update(instruction, dtype.kind in "iu"), len(arguments[0]) * TYPES[kind].itemsize
+    update, size = take_update(instruction), len(arguments[0]) * TYPES[kind].itemsize
     note_write(instruction, space, size)
     if writers:
         note_poll(instruction, space)

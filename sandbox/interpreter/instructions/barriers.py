@@ -96,7 +96,8 @@ class _NamedBarriers:
         if phase is None or self.arriving[thread]:
             return f"waits at barrier {barrier} for the rest of its warp"
         needed = f"its {phase.threads}" if phase.threads else "the block's"
-        return f"waits at barrier {barrier}, where only {WARP * len(phase.warps)} of {needed} threads have arrived"
+        arrived = WARP * len(phase.warps)
+        return f"waits at barrier {barrier}, where only {arrived} of {needed} threads have arrived"
 
 
 _TALLIES: dict[str, Callable[[Array, Array], Array]] = {

@@ -4,124 +4,30 @@ Shared memory is read or written at once, and the clocks keep every thread from 
 waited for. A store reaches global memory only when its group is waited for in full, or the wave ends.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
 
 import numpy as np
 
-from vibegemm.kernels.candidate.plan import TensorMap
-from vibegemm.kernels.runtime.arguments import TENSOR_MAP_BYTES
 from vibegemm.sandbox.interpreter.clocks import Engine
 from vibegemm.sandbox.interpreter.decoding import SCOPES, Instruction, Run, decodes
-from vibegemm.sandbox.interpreter.errors import ThreadFault, Unsupported
-from vibegemm.sandbox.interpreter.formats import TYPES, UNSIGNED, Array, Type
+from vibegemm.sandbox.interpreter.errors import ThreadFault
+from vibegemm.sandbox.interpreter.formats import TYPES, UNSIGNED, Array
 from vibegemm.sandbox.interpreter.instructions.access import VECTORS, gather, note_write
 from vibegemm.sandbox.interpreter.instructions.atomics import Update, take_update
 from vibegemm.sandbox.interpreter.instructions.cp_async import pending_groups
 from vibegemm.sandbox.interpreter.instructions.mbarrier import Mbarriers, locator
-from vibegemm.sandbox.interpreter.memory import Region
-from vibegemm.sandbox.interpreter.shared import CHUNK, swizzle
-from vibegemm.sandbox.interpreter.syntax import Address, Operand
+from vibegemm.sandbox.interpreter.instructions.tensor_maps import Box, Boxes, tensor_boxes
+from vibegemm.sandbox.interpreter.shared import CHUNK
+from vibegemm.sandbox.interpreter.syntax import Operand
 from vibegemm.sandbox.interpreter.threads import WARP, Lanes
-from vibegemm.sandbox.interpreter.wave import Device, Wave
-
-_MAP_MARK = 0x50414D524F534E54
-_MAP_ALIGNMENT = 64
-_BOX_ALIGNMENT = 128
-_RANKS = ("1d", "2d", "3d", "4d", "5d")
+from vibegemm.sandbox.interpreter.wave import Wave
 
 
-def encode_tensor_map(device: Device, tensor_map: TensorMap, region: Region) -> bytes:
-    """Bytes that stand for a tensor map, wherever a kernel copies them."""
-    device.tensor_maps.append((tensor_map, region))
-    return (
-        np.array([_MAP_MARK, len(device.tensor_maps) - 1], np.uint64).tobytes().ljust(TENSOR_MAP_BYTES, b"\0")
-    )
-
-
-@dataclass
-class _Box:
-    """The far end of one copy."""
-
-    shape: tuple[int, ...]
-    """Outermost first, with the last in bytes."""
-    inside: tuple[slice, ...]
-    """The part of it that is within bounds."""
-    memory: Array
-    """The bytes of that part."""
-    swizzle: int = 0
-    alignment: int = CHUNK
-    dtype: Type | None = None
-    is_before_start: bool = False
-
-    def chunks(self, wave: Wave, address: int, thread: Array) -> Array:
-        """Where its 16-byte chunks are in shared memory."""
-        # A row that is shorter than the swizzle still takes up the whole span.
-        row, pitch = self.shape[-1], max(self.shape[-1], self.swizzle)
-        offsets = (np.arange(prod(self.shape[:-1]))[:, None] * pitch + np.arange(0, row, CHUNK)).ravel()
-        start = wave.shared.locate(np.array([address]), thread, prod(self.shape[:-1]) * pitch, self.alignment)
-        return swizzle(start + offsets, self.swizzle or CHUNK)
-
-
-_Boxes = Callable[[Wave, Lanes], Iterator[_Box]]
-
-
-def _tensor_box(tensor_map: TensorMap, region: Region, corner: list[int], thread: int) -> _Box:
-    size = tensor_map.dtype.size
-    if len(corner) != len(tensor_map.box):
-        raise ThreadFault(
-            "trap", thread, f"gives {len(corner)} coordinates for a map of {len(tensor_map.box)} dimensions"
-        )
-    if corner[0] * size % CHUNK:
-        deed = f"starts a box at element {corner[0]} of a row, which is not a multiple of {CHUNK} bytes"
-        raise ThreadFault("misaligned", thread, deed)
-    starts, sides, extents = (
-        (*values[:0:-1], values[0] * size) for values in (corner, tensor_map.box, tensor_map.shape)
-    )
-    tensor: Array = np.ndarray(
-        extents, np.uint8, region.data, tensor_map.offset, (*tensor_map.strides[::-1], 1)
-    )
-    memory = tensor[
-        tuple(slice(max(start, 0), max(start + side, 0)) for start, side in zip(starts, sides, strict=True))
-    ]
-    inside = tuple(
-        slice(max(-start, 0), max(-start, 0) + side) for start, side in zip(starts, memory.shape, strict=True)
-    )
-    return _Box(
-        sides, inside, memory, tensor_map.swizzle, _BOX_ALIGNMENT, tensor_map.dtype.numpy, min(corner) < 0
-    )
-
-
-def _tensor_boxes(instruction: Instruction, operand: Operand) -> _Boxes:
-    instruction.ignore("tile", *_RANKS)
-    address = instruction.address(operand)
-    coordinates = instruction.sources(operand.coordinates if isinstance(operand, Address) else (), "s32")
-
-    def boxes(wave: Wave, lanes: Lanes) -> Iterator[_Box]:
-        threads, words = lanes.threads, np.empty((len(lanes.threads), 2), np.uint64)
-        addresses = lanes.pick(address(wave))
-        for chosen, region, positions in wave.resolve(
-            "generic", addresses, threads, TENSOR_MAP_BYTES, _MAP_ALIGNMENT
-        ):
-            is_global = region in wave.device.windows.values()
-            words[chosen] = region.peek(positions, UNSIGNED[8], 2) if is_global else 0
-        corners = gather(wave, lanes, coordinates).view(np.int32).tolist()
-        for thread, (mark, index), corner in zip(threads.tolist(), words.tolist(), corners, strict=True):
-            if mark != _MAP_MARK or index >= len(wave.device.tensor_maps):
-                deed = (
-                    "names no tensor map. Pass it as a const __grid_constant__ parameter, and never by value"
-                )
-                raise ThreadFault("trap", thread, deed)
-            yield _tensor_box(*wave.device.tensor_maps[index], corner, thread)
-
-    return boxes
-
-
-def _linear_boxes(instruction: Instruction, operand: Operand, space: str) -> _Boxes:
+def _linear_boxes(instruction: Instruction, operand: Operand, space: str) -> Boxes:
     address, amount = instruction.address(operand), instruction.source(instruction.operands[2], "u32")
 
-    def boxes(wave: Wave, lanes: Lanes) -> Iterator[_Box]:
+    def boxes(wave: Wave, lanes: Lanes) -> Iterator[Box]:
         starts, sizes = lanes.pick(address(wave))[:, None], lanes.pick(amount(wave)).tolist()
         for thread, start, size in zip(lanes.threads[:, None], starts, sizes, strict=True):
             if size % CHUNK or not size:
@@ -132,7 +38,7 @@ def _linear_boxes(instruction: Instruction, operand: Operand, space: str) -> _Bo
             if space == "shared":
                 access = wave.shared.access(position + np.arange(0, size, CHUNK), thread, CHUNK)
                 wave.shared.read(access, by_async_proxy=True)
-            yield _Box((size,), (slice(None),), region.data[position : position + size])
+            yield Box((size,), (slice(None),), region.data[position : position + size])
 
     return boxes
 
@@ -151,7 +57,7 @@ def _deliver(wave: Wave, thread: Array, positions: Array, values: Array, barrier
     wave.device.progress += 1
 
 
-def _load(instruction: Instruction, boxes: _Boxes, rest: tuple[Operand, ...]) -> Run:
+def _load(instruction: Instruction, boxes: Boxes, rest: tuple[Operand, ...]) -> Run:
     instruction.require(["mbarrier::complete_tx::bytes"])
     target, locate = instruction.address(instruction.operands[0]), locator(instruction, rest[0], "shared")
     receivers = instruction.source(rest[1], "u16") if instruction.take("multicast::cluster") else None
@@ -204,31 +110,22 @@ class _Stores:
         self.pending = [store for store in self.pending if store.time > done[store.thread]]
 
 
-def _store(instruction: Instruction, boxes: _Boxes) -> Run:
+def _store(instruction: Instruction, boxes: Boxes) -> Run:
     instruction.require(["bulk_group"])
     origin, kind = instruction.address(instruction.operands[1]), instruction.take(*TYPES)
-    updates: dict[bool, Update] = {}
-    if "reduce" in instruction.name:
-        # A tensor map's type is known only when the copy runs.
-        modifiers = list(instruction.modifiers)
-        if {"add", "min", "max"} & set(modifiers):
-            updates[False], instruction.modifiers = take_update(instruction, is_integer=False), modifiers
-        updates[True] = take_update(instruction, is_integer=True)
+    update = take_update(instruction) if "reduce" in instruction.name else None
 
     def run(wave: Wave, lanes: Lanes) -> None:
         addresses = lanes.pick(origin(wave)).tolist()
         for thread, address, box in zip(lanes.threads[:, None], addresses, boxes(wave, lanes), strict=True):
-            if box.is_before_start:
+            if any(part.start for part in box.inside):
                 raise ThreadFault("out_of_bounds", thread[0], "stores a box at a negative coordinate")
             positions = box.chunks(wave, address, thread)
             access = wave.shared.access(positions, thread, CHUNK, Engine.BULK_STORE)
             wave.shared.read(access, poisons=True, by_async_proxy=True)
             wave.shared.visit(positions[0], access.agents)
-            dtype = (TYPES[kind] if kind else box.dtype) or UNSIGNED[1]
+            dtype = TYPES[kind] if kind else box.dtype
             values = wave.shared.peek(positions, UNSIGNED[1], CHUNK).reshape(box.shape)[box.inside]
-            update = updates.get(dtype.kind in "iu")
-            if updates and not update:
-                raise Unsupported(f"{instruction.statement.opcode} on {dtype}")
             store = _Store(thread[0], wave.clocks.now, box.memory.view(dtype), values.view(dtype), update)
             wave.state(_Stores).pending.append(store)
 
@@ -241,7 +138,7 @@ def _copy(instruction: Instruction) -> Run:
     target, origin = instruction.take_space(), instruction.take_space()
     is_tensor, operands = instruction.name.endswith("tensor"), instruction.operands
     far, space = (operands[0], target) if target == "global" else (operands[1], origin)
-    boxes = _tensor_boxes(instruction, far) if is_tensor else _linear_boxes(instruction, far, space)
+    boxes = tensor_boxes(instruction, far) if is_tensor else _linear_boxes(instruction, far, space)
     if target == "global":
         return _store(instruction, boxes)
     return _load(instruction, boxes, operands[2 if is_tensor else 3 :])

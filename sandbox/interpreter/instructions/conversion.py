@@ -14,12 +14,13 @@ from vibegemm.sandbox.interpreter.formats import (
     Type,
     bits,
     element_type,
+    elementwise,
     flush,
     narrow,
     pack,
     widen,
 )
-from vibegemm.sandbox.interpreter.instructions.floating import ROUNDINGS, elementwise, rectify, saturate
+from vibegemm.sandbox.interpreter.instructions.floating import ROUNDINGS, rectify, saturate
 
 _Conversion = Callable[[Array], Array]
 _TO_WHOLE: dict[str, _Conversion] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}

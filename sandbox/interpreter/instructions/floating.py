@@ -1,19 +1,18 @@
 """Floating-point arithmetic. It is correctly rounded, and so are the instructions marked `approx`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
 from vibegemm.sandbox.interpreter.decoding import Instruction, Run, decodes
 from vibegemm.sandbox.interpreter.formats import (
-    PAIRS,
     Array,
     bits,
     element_type,
+    elementwise,
     flush,
-    join,
     narrow,
-    split,
     sum_to_odd,
     widen,
 )
@@ -68,6 +67,11 @@ _SUMS = ("add", "sub", "fma", "mad")
 
 def _fused_single(a: Array, b: Array, c: Array) -> Array:
     """`fma.rn.f32`, the naive kernel's inner loop. Rounding twice is wrong only next to a tie."""
+    if not (np.bitwise_or.reduce(bits(a)) | np.bitwise_or.reduce(bits(b))) & 0xFFF:
+        # Factors that came from 16-bit types have a product that f32 holds, unless it leaves the range.
+        with suppress(FloatingPointError), np.errstate(over="raise", under="raise"):
+            exact: Array = a * b + c
+            return exact
     product = np.multiply(a, b, dtype=np.float64)
     total = product + c
     near_tie = total.view(np.uint64).astype(np.uint32) << 4 == 0
@@ -84,14 +88,6 @@ _NATIVE: dict[str, Function] = {
     "sub": np.subtract,
     **{name: _EXACT[name] for name in ("mul", "div", "rcp", "sqrt", "min", "max", "abs", "neg", "copysign")},
 }
-
-
-def elementwise(function: Function, kind: str) -> Function:
-    """Apply a function of single elements to a type that may hold two."""
-    if kind not in PAIRS:
-        return function
-    element = element_type(kind)
-    return lambda *values: join(function(*(split(each, element) for each in values)))
 
 
 @decodes(*_EXACT, floating=True)

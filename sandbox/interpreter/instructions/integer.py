@@ -5,7 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from vibegemm.sandbox.interpreter.decoding import Instruction, Run, Steps, decodes
-from vibegemm.sandbox.interpreter.formats import INTEGERS, TYPES, UNSIGNED, Array, bits, join, split
+from vibegemm.sandbox.interpreter.formats import (
+    INTEGERS,
+    TYPES,
+    UNSIGNED,
+    Array,
+    bits,
+    elementwise,
+    join,
+    split,
+)
 from vibegemm.sandbox.interpreter.threads import Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
 
@@ -57,6 +66,16 @@ def _insert(field: Array, base: Array, start: Array, length: Array) -> Array:
     return inserted
 
 
+def _find_set_bit(mask: Array, base: Array, offset: Array) -> Array:
+    """The nth set bit from `base`, upwards or for a negative n downwards. For zero, only `base` itself."""
+    places, nth = np.arange(32, dtype=np.uint32), offset.view(np.int32)[:, None]
+    is_ahead = (places == base[:, None]) | np.where(places > base[:, None], nth > 0, nth < 0)
+    chosen = (mask[:, None] >> places & 1 != 0) & is_ahead
+    counts = np.cumsum(chosen, axis=1)
+    found = chosen & (counts == np.where(nth < 0, counts[:, -1:] + nth + 1, np.maximum(nth, 1)))
+    return np.where(found.any(axis=1), found.argmax(axis=1), -1).astype(np.uint32)
+
+
 def _shift_count(count: Array, like: Array) -> Array:
     """NumPy, like PTX, shifts everything out when the count is past the width."""
     return count if like.dtype == count.dtype else np.minimum(count, 64).astype(like.dtype)
@@ -95,6 +114,8 @@ _OPERATIONS: dict[str, tuple[str, Callable[..., Array]]] = {
         lambda a: np.where(n := _bit_length(np.where(a < 0, ~a, a)), 8 * a.itemsize - n, ~n),
     ),
     "brev": ("t", _reverse_bits),
+    "bmsk.clamp": ("tt", lambda start, length: _low_bits(length, length) << start),
+    "fns": ("tuu", _find_set_bit),
     "bfe": ("tuu", _extract),
     "bfi": ("ttuu", _insert),
     "add.sat": ("tt", lambda a, b: (_wide(a) + b).clip(-(2**31), 2**31 - 1).astype(a.dtype)),
@@ -105,6 +126,8 @@ _OPERATIONS: dict[str, tuple[str, Callable[..., Array]]] = {
 @decodes(*_OPERATIONS, floating=False)
 def _operation(instruction: Instruction) -> Run:
     signature, function = _OPERATIONS[instruction.name]
+    if kind := instruction.take("s16x2", "u16x2"):
+        return instruction.compute(elementwise(function, kind), "b32", "b32")
     kind = instruction.require([*INTEGERS, "pred"])
     kinds = {"t": kind, "u": "u32", "w": f"{kind[0]}{16 * TYPES[kind].itemsize}"}
     return instruction.compute(function, *(kinds[letter] for letter in signature))

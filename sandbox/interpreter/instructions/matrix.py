@@ -16,13 +16,11 @@ from vibegemm.sandbox.interpreter.instructions.fragments import (
     to_registers,
     write_registers,
 )
-from vibegemm.sandbox.interpreter.instructions.warp import whole
+from vibegemm.sandbox.interpreter.instructions.warp import WHOLE_WARP
 from vibegemm.sandbox.interpreter.shared import CHUNK
 from vibegemm.sandbox.interpreter.syntax import Operand
 from vibegemm.sandbox.interpreter.threads import WARP, Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
-
-WHOLE_WARP = whole(WARP, "warp")
 
 
 def _transposed(registers: Array) -> Array:
@@ -66,7 +64,7 @@ def _load(instruction: Instruction) -> Steps:
         matrices = wave.shared.peek(positions, UNSIGNED[4], 4).reshape(-1, len(writers), WARP)
         write_registers(wave, lanes, writers, arrange(matrices.transpose(1, 0, 2)))
 
-    return [*WHOLE_WARP, run]
+    return [WHOLE_WARP, run]
 
 
 @decodes("stmatrix")
@@ -80,7 +78,7 @@ def _store(instruction: Instruction) -> Steps:
         wave.shared.store(positions, threads, matrices.reshape(-1, 4))
         wave.clocks.order_lanes(lanes.warps)
 
-    return [*WHOLE_WARP, run]
+    return [WHOLE_WARP, run]
 
 
 @decodes("movmatrix")
@@ -88,7 +86,7 @@ def _transpose(instruction: Instruction) -> Steps:
     arrange, readers = _take_layout(instruction), instruction.sources(instruction.operands[1], "b32")
     writers = instruction.destinations(instruction.operands[0])
     return [
-        *WHOLE_WARP,
+        WHOLE_WARP,
         lambda wave, lanes: write_registers(
             wave, lanes, writers, arrange(read_registers(wave, lanes, readers))
         ),
@@ -112,7 +110,7 @@ def multiply(instruction: Instruction, shape: dict[str, int], kinds: tuple[str, 
         result = accumulate(left @ right.transpose(0, 2, 1), addends, d_kind, saturates)
         write_registers(wave, lanes, writers, to_registers(result, d_kind))
 
-    return [*WHOLE_WARP, run]
+    return [WHOLE_WARP, run]
 
 
 @decodes("mma.sync.aligned")

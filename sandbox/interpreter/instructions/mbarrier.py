@@ -42,11 +42,15 @@ class Mbarrier:
         self.published = self.gathered.copy()
         """What a thread learns by seeing that the last phase has completed."""
         self._creator, self._created = thread // WARP, wave.clocks.tick()
+        self._aware: set[int] = set()
 
     def __str__(self) -> str:
         return f"the mbarrier in {self.wave.shared.place(self.position)}"
 
     def check_visible(self, threads: Array, warps: Array) -> None:
+        if self._aware.issuperset(warps.tolist()):
+            return
+        self._aware.update(warps.tolist())
         clocks = self.wave.clocks
         early = (clocks.known[warps, self._creator % clocks.warps] < self._created) & (warps != self._creator)
         if early.any():

@@ -24,7 +24,6 @@ _LONGEST_TEXT = 4096
     "cp.async.bulk.prefetch",
     "applypriority",
     "griddepcontrol",
-    "setmaxnreg",
     "nanosleep",
     "pmevent",
 )

@@ -40,17 +40,18 @@ def convergence(members: Reader = lambda wave: _EVERY_LANE) -> Gate:
     )
 
 
-def whole(size: int, group: str) -> list[Gate | Run]:
-    """The start of an instruction that all `size` threads of a warp or warpgroup must execute."""
+def whole(size: int, group: str) -> Gate:
+    """Holds threads until all `size` of their warp or warpgroup are there."""
 
     def passes(wave: Wave, lanes: Lanes) -> Lanes | None:
         if size == WARP and lanes.are_whole_warps:
             return lanes
         return lanes.where(lanes.mask.reshape(-1, size).all(axis=1).repeat(size))
 
-    return [
-        Gate(passes, lambda wave, lanes: f"waits for the rest of its {group}, which must all execute this")
-    ]
+    return Gate(passes, lambda wave, lanes: f"waits for the rest of its {group}, which must all execute this")
+
+
+WHOLE_WARP = whole(WARP, "warp")
 
 
 def _collective(instruction: Instruction, compute: Callable[[Wave, Lanes, Array], list[Array]]) -> Steps:

@@ -107,7 +107,7 @@ def _multiply(instruction: Instruction) -> Steps:
             wave, lanes, writers, to_registers(accumulate(products, addends, kind, saturates), kind)
         )
 
-    return [*_WHOLE_WARPGROUP, run]
+    return [_WHOLE_WARPGROUP, run]
 
 
 @decodes("wgmma.fence.sync.aligned")

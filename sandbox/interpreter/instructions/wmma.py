@@ -16,7 +16,8 @@ from vibegemm.sandbox.interpreter.instructions.fragments import (
     to_registers,
     write_registers,
 )
-from vibegemm.sandbox.interpreter.instructions.matrix import WHOLE_WARP, multiply
+from vibegemm.sandbox.interpreter.instructions.matrix import multiply
+from vibegemm.sandbox.interpreter.instructions.warp import WHOLE_WARP
 from vibegemm.sandbox.interpreter.memory import Part
 from vibegemm.sandbox.interpreter.shared import CHUNK
 from vibegemm.sandbox.interpreter.syntax import Operand
@@ -78,7 +79,7 @@ def _load(instruction: Instruction) -> Steps:
         # An f16 fragment has more registers than it needs, and the others hold copies.
         write_registers(wave, lanes, writers, np.tile(registers, (len(writers) // len(registers), 1, 1)))
 
-    return [*WHOLE_WARP, run]
+    return [WHOLE_WARP, run]
 
 
 @decodes("wmma.store")
@@ -97,7 +98,7 @@ def _store(instruction: Instruction) -> Steps:
             region.store(positions, threads[chosen], pieces[chosen])
         wave.clocks.order_lanes(lanes.warps)
 
-    return [*WHOLE_WARP, run]
+    return [WHOLE_WARP, run]
 
 
 @decodes("wmma.mma")
