@@ -25,7 +25,7 @@ Shape = dict[str, int]
 LIBRARY = "cublas"
 """The label of the library baseline among the contenders."""
 
-_CONFIDENCE = 0.98
+_CONFIDENCE = 0.995
 _SYSTEMATIC_NOISE = 0.003
 """What stays the same through all rounds of one measurement, so that their spread cannot show it."""
 _FEW_ROUNDS_NOISE = 0.02

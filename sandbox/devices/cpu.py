@@ -9,7 +9,6 @@ import numpy as np
 from vibegemm.kernels.candidate.plan import LaunchError
 from vibegemm.kernels.specs import Spec
 from vibegemm.kernels.specs.operations.row import Array
-from vibegemm.sandbox import interpreter
 from vibegemm.sandbox.build import Build
 from vibegemm.sandbox.checks.shapes import INTERPRETER_SMS
 from vibegemm.sandbox.checks.trials import Effort, Subject, run_trials
@@ -38,6 +37,8 @@ class Cpu:
 
 def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds: float, seed: int) -> int:
     """A worker's job: `run_trials`, with `seconds` for each launch."""
+    from vibegemm.sandbox import interpreter
+
     plan = build.plan(spec, shape, INTERPRETER_SMS)
     variables: dict[Any, Any] = {}
     too_large = RejectedError.of("unchecked", "too_large", "The launch is too large for the CPU interpreter.")

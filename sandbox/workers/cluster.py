@@ -52,6 +52,8 @@ class RayPool:
         except ImportError as error:
             raise MachineError("A Ray address is set, and Ray is missing. Install vibegemm[ray].") from error
         self._ray: Any = ray
+        # Ray would report lost workers on standard output, which carries JSON. It has no public switch.
+        self._ray._private.worker._worker_logs_enabled = False
         try:
             ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:

@@ -68,7 +68,7 @@ def requiring(*conditions):
 
 
 def header_key(line):
-    return "// [[kernel]]", f"// {line}\n// [[kernel]]"
+    return "// /// launch", f"// /// launch\n// {line}"
 
 
 def workspace(size, zeroed):

@@ -6,7 +6,10 @@ import subprocess
 import time
 from pathlib import Path
 
+from vibegemm.kernels.architectures import ARCHITECTURES
+from vibegemm.kernels.runtime.compiler import CompileError, compile_source
 from vibegemm.kernels.runtime.driver import Gpu
+from vibegemm.sandbox.compiling import confined_thread
 from vibegemm.sandbox.rejection import RejectedError
 from vibegemm.sandbox.workers.child import deadline
 from vibegemm.sandbox.workers.pool import LocalPool
@@ -78,3 +81,11 @@ def alone(marker) -> bool:
     time.sleep(0.1)
     Path(marker).unlink()
     return True
+
+
+def compiler_log(source) -> str:
+    """Past the check of the source's text, so that Landlock alone stands in the way."""
+    try:
+        return confined_thread().submit(compile_source, source, ARCHITECTURES["sm80"]).result().log
+    except CompileError as error:
+        return error.log
