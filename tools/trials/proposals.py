@@ -67,12 +67,12 @@ def judge_all(judge: Judge, proposals: list[Proposal]) -> Iterator[tuple[Proposa
 
 
 def _end(trajectory: Trajectory, problem: Problem, generator: random.Random) -> Config:
-    """Each record with random parameters. One that does not fit yet waits; one that never does is pruned."""
+    """Take each record, as it is or with random parameters, once it fits. One that never does is pruned."""
     config, waiting = Config(), list(trajectory)
     for record in trajectory * _DRAWS:
         if record in waiting:
             drawn = {field: generator.choice(values) for field, values in record.parameters.items()}
-            changed = config.apply(record.recipe | drawn)
+            changed = config.apply(record.recipe | generator.choice([drawn, {}]))
             if not unmet(record, settings(changed)) and is_feasible(changed, [problem]):
                 config = changed
                 waiting.remove(record)
