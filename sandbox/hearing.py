@@ -26,8 +26,15 @@ from vibegemm.sandbox.workers.process import Done, clip
 _GPU_EFFORT = Effort(required=2, seconds=0.3)
 _CPU_EFFORT = Effort(required=2, seconds=0.25)
 _CPU_SECONDS = 20
-_SECOND_OPINION_SECONDS = 2
+_OPINION_SECONDS = 2
 _UNSEEN_BY_A_GPU = ("race", "uninitialised")
+_LOCATED = (*_UNSEEN_BY_A_GPU, "deadlock", "out_of_bounds", "misaligned", "trap")
+_STILL_RUNNING = ("hang", "out_of_time")
+_NO_SMALL_SHAPE = RejectedError.of(
+    "unchecked",
+    "no_small_shape",
+    "The preconditions admit no shape that is small enough for the interpreter.",
+)
 
 
 @dataclass
@@ -48,11 +55,7 @@ class Hearing:
         self._inspect(build, self.task.architecture.typical_sms)
         small = shapes.on_cpu(self.task, build.header)
         if not small:
-            raise RejectedError.of(
-                "unchecked",
-                "no_small_shape",
-                "The preconditions admit no shape that is small enough for the CPU interpreter.",
-            )
+            raise _NO_SMALL_SHAPE.amended()
         if build.header.preconditions is None and small != list(self.task.shapes):
             self.notes.append(
                 "The header has no preconditions, so smaller shapes with the same remainders stood in. "
@@ -85,23 +88,21 @@ class Hearing:
         chosen = shapes.on_gpu(self.task, own.header, gpu.sms)
         effort = Effort() if self.thorough else _GPU_EFFORT
         job = partial(check_on_gpu, self.task.spec, runnable, chosen, effort, secrets.randbits(62))
+        small = shapes.on_cpu(self.task, own.header, shapes.RACE_HUNT)
         stop = threading.Event()
         with ThreadPoolExecutor(1) as aside:
             with cancellable(stop):
-                opinion = aside.submit(contextvars.copy_context().run, self._second_opinion, own)
+                opinion = aside.submit(contextvars.copy_context().run, self._opinion, own, small)
             try:
                 done = self.pool.run(job, gpu)
-                if (objection := opinion.result()) is None:
-                    self.launches, self.printed = list(zip(chosen, done.result, strict=True)), done.printed
-                    return
+                self.launches, self.printed = list(zip(chosen, done.result, strict=True)), done.printed
+                found = opinion.result()
             except RejectedError as error:
                 raise self._explained(error, own, runnable, opinion) from None
             finally:
                 stop.set()
-        preface = Diagnostic(
-            kind="interpreter", message="It passed on the GPU by luck, as the interpreter shows."
-        )
-        raise RejectedError(objection).amended(diagnostics=(*objection.diagnostics, preface))
+        if found is not None:
+            self._weigh(found, is_claimed=own.header.preconditions is not None or found.shape in chosen)
 
     def report(self, rejection: Rejection | None) -> CheckReport:
         if cut := [
@@ -131,56 +132,48 @@ class Hearing:
         job = partial(check_on_cpu, self.task.spec, build, shape, effort, seconds, secrets.randbits(62))
         return self.pool.run(job)
 
-    def _second_opinion(self, build: Build) -> Rejection | None:
-        small = shapes.on_cpu(self.task, build.header, shapes.RACE_HUNT)[:1]
+    def _opinion(self, build: Build, small: list[Shape]) -> Rejection | None:
+        """The interpreter's verdict on one launch at each of the first two shapes, unless they pass."""
+        if not small:
+            return _NO_SMALL_SHAPE.rejection
+        seconds = _CPU_SECONDS if self.thorough else _OPINION_SECONDS
         try:
-            for shape in small:
-                seconds = _CPU_SECONDS if self.thorough else _SECOND_OPINION_SECONDS
+            for shape in small[:2]:
                 self._interpret(build, shape, Effort(required=1, seconds=0), seconds)
-                return None
-            reason = "No admitted shape is small enough."
         except RejectedError as error:
-            first, reason = error.rejection.diagnostics[0], str(error.rejection.diagnostics[0])
-            is_claimed = build.header.preconditions is not None or small[0] in self.task.shapes
-            is_fault = error.rejection.verdict != "unchecked" and first.kind != "hang"
-            if is_fault and (is_claimed or first.kind in _UNSEEN_BY_A_GPU):
-                return error.rejection
+            return error.rejection
         except MachineError as error:
-            reason = str(error)[-200:]
-        self.notes.append(f"The CPU interpreter could not look for races. {reason}")
+            return RejectedError.of("unchecked", "interpreter_failed", str(error)[-200:]).rejection
         return None
+
+    def _weigh(self, found: Rejection, *, is_claimed: bool) -> None:
+        """The GPU saw nothing wrong. At a shape that the kernel never claimed, only a race counts."""
+        first = found.diagnostics[0]
+        is_fault = found.verdict != "unchecked" and first.kind != "hang"
+        if is_fault and (is_claimed or first.kind in _UNSEEN_BY_A_GPU):
+            luck = Diagnostic(
+                kind="interpreter", message="The CPU interpreter found this. The GPU let it pass."
+            )
+            raise RejectedError(found).amended(diagnostics=(*found.diagnostics, luck))
+        self.notes.append(f"The CPU interpreter did not finish its search for races. {first.message}")
 
     def _explained(
         self, error: RejectedError, own: Build, runnable: Build, opinion: Future[Rejection | None]
     ) -> RejectedError:
-        """A card says that a kernel hung or faulted, and not where."""
-        rejection, shape = error.rejection, error.rejection.shape
-        if rejection.verdict == "launch_error" or shape is None:
+        """A card says that a kernel hung, faulted or was wrong, and not at which line."""
+        verdict, shape = error.rejection.verdict, error.rejection.shape
+        if verdict == "launch_error" or shape is None:
             return error
         found = opinion.result()
-        if found is None and rejection.verdict != "wrong_result":
-            found = self._replay(own, shape)
+        if found is None and verdict != "wrong_result":
+            found = self._opinion(own, shapes.stand_in(self.task.spec, own.header, shape))
         reasons = [
-            each.model_copy(update={"message": f"The CPU interpreter finds: {each.message}"})
+            each.model_copy(update={"message": f"On the CPU interpreter: {each.message}"})
             for each in (found.diagnostics[:1] if found else ())
-            if each.line is not None or each.kind == "deadlock"
+            if each.kind in _LOCATED or (verdict == "timeout" and each.kind in _STILL_RUNNING)
         ]
-        if not reasons and rejection.verdict == "runtime_error":
-            reasons = self.pool.run(
-                partial(profilers.sanitize, self.task.spec, runnable, shape), self.gpu
-            ).result
-        first, *rest = rejection.diagnostics
+        if not reasons and verdict == "runtime_error":
+            job = partial(profilers.sanitize, self.task.spec, runnable, shape)
+            reasons = self.pool.run(job, self.gpu).result
+        first, *rest = error.rejection.diagnostics
         return error.amended(diagnostics=(first, *reasons, *rest))
-
-    def _replay(self, build: Build, shape: Shape) -> Rejection | None:
-        """What the interpreter makes of the shape that failed, or of its miniature."""
-        task = Task(self.task.spec, self.task.architecture, (shape,))
-        try:
-            for small in shapes.on_cpu(task, build.header.model_copy(update={"preconditions": None}))[:1]:
-                if not shapes.refusal(build.header, task.spec, small, shapes.INTERPRETER_SMS):
-                    self._interpret(build, small, Effort(required=1, seconds=0), _SECOND_OPINION_SECONDS)
-        except RejectedError as error:
-            return error.rejection
-        except MachineError:
-            pass  # The GPU's verdict stands without a reason.
-        return None

@@ -22,7 +22,8 @@ GPU_EDGES: tuple[Target, ...] = (
 )
 INTERPRETED: tuple[Target, ...] = ((259, 263, 139), (3, 21, 1), (17, 39, 651))
 """As above, with few enough SMs that a persistent loop wraps."""
-RACE_HUNT: tuple[Target, ...] = ((387, 135, 331),)
+RACE_HUNT: tuple[Target, ...] = ((35, 39, 523), (387, 135, 75))
+"""A pipeline that wraps, then a block that takes a second tile."""
 
 INTERPRETER_SMS = 2
 _SMALL_FLOPS = 2 * 256**3
@@ -45,19 +46,30 @@ def on_gpu(task: Task, header: Header, sms: int) -> list[Shape]:
 
 def on_cpu(task: Task, header: Header, targets: Iterable[Target] = INTERPRETED) -> list[Shape]:
     """Empty if the candidate admits nothing small enough."""
-    spec = task.spec
-    own = [shape for shape in task.shapes if spec.flops(shape) <= _SMALL_FLOPS]
-    if header.preconditions is not None:
-        shapes = [*_nearest(task, header, targets, INTERPRETER_SMS), *own]
-    else:
-        shapes = [shape if shape in own else _miniature(spec, shape) for shape in task.shapes]
-    return [
-        shape
-        for shape in _distinct(shapes)
-        if _admits(header, spec, shape, INTERPRETER_SMS)
+    if header.preconditions is None:
+        return _distinct([small for shape in task.shapes for small in stand_in(task.spec, header, shape)])
+    own = [shape for shape in task.shapes if task.spec.flops(shape) <= _SMALL_FLOPS]
+    shapes = _distinct([*_nearest(task, header, targets, INTERPRETER_SMS), *own])
+    return [shape for shape in shapes if _can_interpret(header, task.spec, shape)]
+
+
+def stand_in(spec: Spec, header: Header, shape: Shape) -> list[Shape]:
+    """The shape itself if it is small, or small sizes with the same remainders. Empty if not admitted."""
+    if not (spec.flops(shape) <= _SMALL_FLOPS and _can_interpret(header, spec, shape)):
+        aims = _aims(spec, shape, (256, 256, 256))
+        shape = {
+            name: min(size, aims[name] if aims[name] < 128 or size % 128 == 0 else 128 + size % 128)
+            for name, size in shape.items()
+        }
+    return [shape] if _can_interpret(header, spec, shape) else []
+
+
+def _can_interpret(header: Header, spec: Spec, shape: Shape) -> bool:
+    return (
+        _admits(header, spec, shape, INTERPRETER_SMS)
         and spec.flops(shape) <= _MOST_INTERPRETED_FLOPS
         and spec.traffic(shape) <= _MOST_INTERPRETED_BYTES
-    ]
+    )
 
 
 def _distinct(shapes: list[Shape]) -> list[Shape]:
@@ -98,12 +110,3 @@ def _aims(spec: Spec, shape: Shape, target: Target) -> Shape:
                 unit = evaluate(expression, {**aims, factors[-1]: 1})
                 aims[factors[-1]] = cdiv(wanted, max(unit, 1))
     return aims
-
-
-def _miniature(spec: Spec, shape: Shape) -> Shape:
-    """For a candidate that states no preconditions: small sizes with the same remainders as the real ones."""
-    aims = _aims(spec, shape, (256, 256, 256))
-    return {
-        name: min(size, aims[name] if aims[name] < 128 or size % 128 == 0 else 128 + size % 128)
-        for name, size in shape.items()
-    }

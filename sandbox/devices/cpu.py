@@ -67,7 +67,7 @@ def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds
             if spec.flops(shape) <= _TRIVIAL_FLOPS:
                 message = f"The kernel was still running after {seconds:g} s on a tiny shape, so it loops."
                 raise RejectedError.of("timeout", "hang", message, error.line) from None
-            raise RejectedError.of("unchecked", "out_of_time", str(error)) from None
+            raise RejectedError.of("unchecked", "out_of_time", str(error), error.line) from None
         print(printed, end="")
 
     subject = Subject(launch, plan.workspaces, build.header.deterministic)
