@@ -13,7 +13,7 @@ from vibegemm.kernels.family.problem import Problem
 from vibegemm.knowledge import guidance
 from vibegemm.knowledge.facets import facts
 from vibegemm.knowledge.memory import Memory, recall
-from vibegemm.knowledge.ranking import family_space, ranked
+from vibegemm.knowledge.ranking import expected, family_space, ranked
 from vibegemm.knowledge.record import Record, digest
 from vibegemm.knowledge.repository import repository
 from vibegemm.knowledge.route import Move, difference, route, settings
@@ -83,8 +83,11 @@ class _Planner:
         self.problems, self.history, self.memories = problems, history, memories
         self.repository = repository()
         self.space = family_space(self.repository, problems)
-        self.ends = ranked(problems, memories)
-        self.accepted = [step.config for step in history.steps if step.config and step.outcome == "accepted"]
+        self.ends = expected(problems, memories)
+        # Leaving a step prunes nothing for a foreign kernel, which may have had that technique all along.
+        kept = ("accepted",) if history.head else ("accepted", "abandoned")
+        self.accepted = [step.config for step in history.steps if step.config and step.outcome in kept]
+        self.abandoned = {step.record for step in history.steps if step.outcome not in kept}
         self.head = history.head or (self.accepted or [Config()])[-1]
         self.tried = {self.head, *(step.config for step in history.steps if step.config)}
         self.begun = {step.trajectory for step in history.steps} - {_ADVICE}
@@ -95,30 +98,25 @@ class _Planner:
             goes_on = all(s.trajectory == steps[0].trajectory and s.outcome != "rolled_back" for s in steps)
             ends = [end for end in self.ends if goes_on and _name("climb", end) == steps[0].trajectory]
         else:
-            ends = self.ends if self.head == Config() else []
-        for end, trajectory in self._trajectories(ends):
-            abandoned = {step.record for step in steps if step.outcome == "abandoned"}
-            records = tuple(record for record in trajectory if record.id not in abandoned)
-            for move in route(records, end, self.problems, [*self.accepted, self.head], self.tried):
-                if self.history.head is None and self._is_present(move.records[0]):
-                    self.head = move.config
-                else:
-                    yield self._take(_name("climb", end), move, guidance.for_climb(move, end))
+            ends = ranked(self.ends, ()) if self.head == Config() else []
+        if not (best := self._first_allowed(ends)):
             return
+        end, trajectory = best
+        records = tuple(record for record in trajectory if record.id not in self.abandoned)
+        for move in route(records, end, self.problems, [*self.accepted, self.head], self.tried):
+            if self.history.head is None and self._is_present(move.records[0]):
+                self.head = move.config
+            else:
+                yield self._take(_name("climb", end), move, guidance.for_climb(move, end))
 
     def jumps(self) -> Iterator[PlannedStep]:
-        for end, trajectory in self._trajectories(self.ends):
-            if len(self.begun) >= TRAJECTORIES:
-                return
-            if end not in self.tried:
-                changed = difference(self.head, end).keys()
-                # A field that goes back to its default has a record only in the head's trajectory.
-                by_field = {
-                    field: record for record in (*self._in_head(), *trajectory) for field in fields(record)
-                }
-                records = {by_field[field].id: by_field[field] for field in changed if field in by_field}
-                move = Move(tuple(records.values()) or trajectory, self.head, end)
-                yield self._take(_name("jump", end), move, guidance.for_jump(move))
+        while len(self.begun) < TRAJECTORIES and (best := self._first_allowed(ranked(self.ends, self.tried))):
+            end, trajectory = best
+            # A field that goes back to its default has a record only in the head's trajectory.
+            by_field = {field: each for each in (*self._in_head(), *trajectory) for field in fields(each)}
+            changed = (by_field[field] for field in difference(self.head, end) if field in by_field)
+            move = Move(tuple({each.id: each for each in changed}.values()) or trajectory, self.head, end)
+            yield self._take(_name("jump", end), move, guidance.for_jump(move))
 
     def advice(self) -> Iterator[PlannedStep]:
         architecture, in_head = self.problems[0].architecture.name, self._in_head()
@@ -133,11 +131,9 @@ class _Planner:
             if not (conflicts or record.id in offered or self._is_present(record)):
                 yield PlannedStep(_ADVICE, record, *guidance.for_advice(record, verdicts))
 
-    def _trajectories(self, ends: Sequence[Config]) -> Iterator[tuple[Config, Trajectory]]:
-        """Those ends that the graphs allow."""
-        for end in ends:
-            if trajectory := self.space.leading_to(settings(end)):
-                yield end, trajectory
+    def _first_allowed(self, ends: Sequence[Config]) -> tuple[Config, Trajectory] | None:
+        """The first of these ends that the graphs allow, with its trajectory."""
+        return next(((end, way) for end in ends if (way := self.space.leading_to(settings(end)))), None)
 
     def _in_head(self) -> Trajectory:
         return self.space.leading_to(settings(self.head)) or ()

@@ -1,7 +1,7 @@
 """Which trajectories to try first: those whose ends the cost model, corrected by memory, likes best."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 from vibegemm.kernels.cost.model import estimate
@@ -11,10 +11,13 @@ from vibegemm.kernels.family.problem import Problem
 from vibegemm.knowledge.facets import facts
 from vibegemm.knowledge.memory import Memory
 from vibegemm.knowledge.repository import Repository
-from vibegemm.knowledge.route import is_feasible, settings
+from vibegemm.knowledge.route import difference, is_feasible, settings
 from vibegemm.knowledge.space import Space, applicable
 
 _SHORTLISTED = 64
+_NOVELTY = 0.004
+_MOST_NOVEL = 4
+"""Like kernels share the model's errors, so each field in which one differs from all tried is worth 0.4%."""
 
 
 @lru_cache(maxsize=16)
@@ -35,16 +38,24 @@ def ends(problems: tuple[Problem, ...]) -> dict[Config, float]:
     }
 
 
-def ranked(problems: tuple[Problem, ...], memories: Sequence[Memory]) -> list[Config]:
-    """Best first, given a memory for each problem."""
-    predicted = ends(problems)
+def expected(problems: tuple[Problem, ...], memories: Sequence[Memory]) -> dict[Config, float]:
+    """The ends' predictions, corrected by a memory for each problem."""
     surprises = [memory.surprises() for memory in memories]
 
-    def expected(config: Config) -> float:
-        better = sum(each.get(choice, 0) for each in surprises for choice in settings(config).items())
-        return predicted[config] - better / len(problems)
+    def better(config: Config) -> float:
+        return sum(each.get(choice, 0) for each in surprises for choice in settings(config).items())
 
-    return sorted(predicted, key=expected)
+    return {config: time - better(config) / len(problems) for config, time in ends(problems).items()}
+
+
+def ranked(times: Mapping[Config, float], tried: Collection[Config]) -> list[Config]:
+    """Those not yet tried, the most promising first."""
+
+    def novelty(config: Config) -> int:
+        return min([_MOST_NOVEL, *(len(difference(each, config)) for each in tried)])
+
+    untried = (config for config in times if config not in tried)
+    return sorted(untried, key=lambda config: times[config] - _NOVELTY * novelty(config))
 
 
 def _shortlisted(problems: Sequence[Problem]) -> Iterator[Config]:

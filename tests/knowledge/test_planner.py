@@ -138,7 +138,8 @@ def test_a_foreign_kernel_is_taught_only_what_it_lacks():
     steps = with_recipes(problems, history)
     assert {"wgmma", "swizzle", "tma-load"}.isdisjoint(step.record.id for step in steps)
     assert steps[0].base.load == "tma"
-    assert next_step(problems, after(history, steps[0])) == steps[1]
+    for outcome in ("accepted", "abandoned"):
+        assert next_step(problems, after(history, steps[0], outcome)) == steps[1]
     assert next_step(problems, History(None)).record.id == "wgmma"
 
 

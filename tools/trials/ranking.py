@@ -72,7 +72,8 @@ class Contest:
         every = [config for config in shortlist(self.problem, _EVERY) if config != Config()]
         self.sample = random.Random(seed).sample(every, min(count, len(every)))
         planned = remaining_steps([self.problem], History(Config()))
-        self.entrants = list(dict.fromkeys([*(step.config for step in planned if step.config), *self.sample]))
+        steps = (step.config for step in planned if step.config)
+        self.entrants = list(dict.fromkeys([*steps, *every[:_HEAT], *self.sample]))
         self.anchor = every[0]
         self.times: dict[Config, float] = {}
         """As multiples of the anchor's, which runs in every heat."""
