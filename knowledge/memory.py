@@ -4,22 +4,25 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from pydantic import BaseModel, Field
 
 from vibegemm.kernels.cost.model import estimate
+from vibegemm.kernels.cost.search import shortlist
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.problem import Problem
 from vibegemm.knowledge.facets import shape_kind
 from vibegemm.knowledge.naming import slug
 from vibegemm.knowledge.record import Value
-from vibegemm.knowledge.route import difference
+from vibegemm.knowledge.route import difference, is_feasible
 from vibegemm.knowledge.stored import Stored, user_folder
 
 _KEPT = 400
 _FAILURE = 0.9
 """A failure counts as this gain: it may be the agent's slip as well as the strategy's fault."""
-_SMALL_STEP = 0.1
-"""As a logarithm. A step predicted to change the time by far more says little about the last few percent."""
+_NEAR = 0.05
+"""A step counts half if it was this far from the best kernel. Errors far from it say little."""
+_LARGEST_SURPRISE = 0.2
 _CAUTION = 0.5
 """How many observations of "no effect" each choice starts with."""
 
@@ -32,6 +35,8 @@ class Observation(BaseModel, extra="forbid"):
     after: dict[str, Value] = {}
     """The fields that the step changed."""
     predicted: float = 1.0
+    distance: float = 0.0
+    """The logarithm of the slower kernel's predicted time over the best's."""
     gain: float | None
     """Old time over new time, or None for a step that could not be made to pass."""
 
@@ -49,8 +54,6 @@ class Memory(Stored):
         steps = [each for each in self.observations if each.after]
         if not steps:
             return {}
-        import numpy as np
-
         choices = list(
             dict.fromkeys(c for each in steps for c in (*each.before.items(), *each.after.items()))
         )
@@ -59,10 +62,10 @@ class Memory(Stored):
             float,
         )
         errors = np.log([each.gain / each.predicted if each.gain else _FAILURE for each in steps])
-        weighted = taken.T / (1 + (np.log([each.predicted for each in steps]) / _SMALL_STEP) ** 2)
+        weighted = taken.T / (1 + (np.array([each.distance for each in steps]) / _NEAR) ** 2)
         effects = np.linalg.solve(
             weighted @ taken + _CAUTION * np.eye(len(choices)),
-            weighted @ errors.clip(-2 * _SMALL_STEP, 2 * _SMALL_STEP),
+            weighted @ errors.clip(-_LARGEST_SURPRISE, _LARGEST_SURPRISE),
         )
         return dict(zip(choices, effects.tolist(), strict=True))
 
@@ -70,17 +73,15 @@ class Memory(Stored):
 def observe(
     problem: Problem, record: str, base: Config | None, config: Config | None, gain: float | None
 ) -> Observation:
-    if (
-        base is None
-        or config is None
-        or not 0 < estimate(base, problem) / estimate(config, problem) < math.inf
-    ):
+    if not (base and config and is_feasible(base, [problem]) and is_feasible(config, [problem])):
         return Observation(record=record, gain=gain)
+    old, new, best = (estimate(each, problem) for each in (base, config, *shortlist(problem, 1)))
     return Observation(
         record=record,
         before=dict(difference(config, base)),
         after=dict(difference(base, config)),
-        predicted=estimate(base, problem) / estimate(config, problem),
+        predicted=old / new,
+        distance=math.log(max(old, new) / best),
         gain=gain,
     )
 

@@ -99,7 +99,7 @@ class _Planner:
             ends = [end for end in self.ends if goes_on and _name("climb", end) == steps[0].trajectory]
         else:
             ends = ranked(self.ends, ()) if self.head == Config() else []
-        if not (best := self._first_allowed(ends)):
+        if not (best := self._first_allowed([end for end in ends if end not in self.tried])):
             return
         end, trajectory = best
         records = tuple(record for record in trajectory if record.id not in self.abandoned)

@@ -165,6 +165,14 @@ def test_memory_reorders_only_its_own_card_and_kind_of_shape():
     assert recall(problems_of("16x4096x4096")[0], "Card A").observations == []
 
 
+def test_a_surprise_far_from_the_best_kernel_reorders_nothing():
+    problems = problems_of(LARGE)
+    steps = climb(problems)
+    for step in steps[:4]:
+        remember(problems, "Card A", step.record.id, step.base, step.config, [0.9])
+    assert climb(problems, History(Config(), gpu="Card A")) == steps
+
+
 def test_a_failure_is_remembered_against_its_choice():
     problems = problems_of(LARGE)
     favourite, runner_up = shortlist(problems[0], 2)
