@@ -1,4 +1,4 @@
-"""The tools over MCP. Prompts, resources and transports are the SDK's, and are added as usual."""
+"""The tools over MCP, with the prompts and resources."""
 
 import json
 import time
@@ -11,7 +11,7 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 from vibegemm.kernels.errors import VibeGemmError
-from vibegemm.server import __version__
+from vibegemm.server import __version__, prompts, resources
 from vibegemm.server.jobs import Job
 from vibegemm.tools.catalog import TOOLS, Tool, find_tool
 
@@ -35,6 +35,8 @@ class Server(MCPServer[None]):
         super().__init__("vibegemm", instructions=_INSTRUCTIONS, version=__version__, **options)
         self._patience = patience
         self._outlasting: dict[str, Job] = {}
+        prompts.add_to(self)
+        resources.add_to(self)
 
     async def list_tools(self) -> list[types.Tool]:
         return [*map(_described, TOOLS.values()), *await super().list_tools()]

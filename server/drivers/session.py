@@ -1,8 +1,9 @@
-"""One `vibegemm optimize`: a server in this process, a driver as its client, and progress on the terminal."""
+"""One `vibegemm optimize`: a server in this process, drivers as its clients, and progress on the terminal."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 from mcp import Client
@@ -13,7 +14,11 @@ from vibegemm.kernels.errors import VibeGemmError
 from vibegemm.server import display
 from vibegemm.server.adapter import Server
 from vibegemm.server.drivers.builtin import BuiltinDriver, Reply, Row
+from vibegemm.server.drivers.transcript import Transcript
 from vibegemm.tools.runs.entries import Goal
+
+if TYPE_CHECKING:
+    from vibegemm.server.drivers.claude import Orders
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,19 @@ class Request:
     """The id of a run to go on with, where there is no goal."""
     budget: float | None
     out: Path
+    claude: "Orders | None" = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
     run_id: str
     rows: list[Row]
-    exported: Reply
-    notes: list[str]
+    exported: Reply = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    usage: dict[str, int] = field(default_factory=dict)
+    """Claude's tokens, by kind."""
+    failure: str | None = None
+    """What stopped Claude. The best kernel so far is exported all the same."""
 
 
 def optimize(request: Request) -> Result:
@@ -57,27 +67,71 @@ async def _optimize(request: Request) -> Result:
                 on_row=lambda row: console.print(display.progress_line(row)),
             )
             try:
-                return await _drive(driver, request)
+                if request.claude:
+                    result = await _with_claude(driver, request, request.claude, console)
+                else:
+                    result = await _alone(driver, request)
+                result.exported = await driver.call("export_kernel", directory=str(request.out.resolve()))
             except BaseException:
                 if driver.rows:
-                    console.print(f"The run is kept. Go on with: vibegemm optimize --resume {driver.run_id}")
+                    console.print(f"The run is kept. {_way_on(driver, request)}")
                 raise
+            return result
 
 
-async def _drive(driver: BuiltinDriver, request: Request) -> Result:
+async def _start(driver: BuiltinDriver, request: Request) -> None:
     if request.goal:
         await driver.start(request.goal.spec, request.goal.shapes, request.architecture, request.source)
     else:
         await driver.resume(request.resume or "")
+
+
+async def _alone(driver: BuiltinDriver, request: Request) -> Result:
+    await _start(driver, request)
     await driver.refine()
-    notes = []
+    result = Result(driver.run_id, driver.rows)
     if driver.out_of_time:
-        notes.append(
-            f"The time budget ended the search. Go on with: vibegemm optimize --resume {driver.run_id}"
-        )
+        result.notes.append(f"The time budget ended the search. {_way_on(driver, request)}")
     elif request.source and len(driver.rows) == 1:
-        notes.append(
-            "No ready proposal fits your kernel. An agent can improve it through the tools' guidance."
-        )
-    exported = await driver.call("export_kernel", directory=str(request.out.resolve()))
-    return Result(driver.run_id, driver.rows, exported, notes)
+        result.notes.append("No ready proposal fits your kernel. Claude can edit it: add --driver claude.")
+    return result
+
+
+async def _with_claude(driver: BuiltinDriver, request: Request, orders: "Orders", console: Console) -> Result:
+    from vibegemm.server.drivers.claude import ClaudeDriver, StoppedError, connect
+
+    async with connect() as api:
+        await _prepare_for_claude(driver, request)
+        claude = ClaudeDriver(api, orders, driver, on_text=lambda text: console.print(Text(text)))
+        result = Result(driver.run_id, driver.rows, usage=claude.usage)
+        try:
+            ending = await claude.improve()
+        except StoppedError as error:
+            ending, result.failure = "Claude stopped", f"{error}\n{_way_on(driver, request)}"
+    result.notes.append(
+        f"{ending}, after {claude.spent:,} tokens and {claude.usage['cache_read_input_tokens']:,} more from "
+        f"the cache. The transcript is {claude.transcript.path}."
+    )
+    if request.goal and (await driver.call("run_status", wait=0))["spec"] != request.goal.spec.variant_id:
+        raise VibeGemmError(f"{request.goal.spec.variant_id} was not fused. {result.failure or ending}")
+    return result
+
+
+async def _prepare_for_claude(driver: BuiltinDriver, request: Request) -> None:
+    """Go as far as recipes do, so that tokens are spent only where they end."""
+    try:
+        await _start(driver, request)
+    except VibeGemmError:
+        # A variant that no proposal fuses leaves its step open, and that is work for Claude.
+        if request.goal and driver.run_id and (await driver.call("run_status", wait=0))["open_step"]:
+            return
+        raise
+    # Where Claude was interrupted, its head and its open step are left as they are.
+    if not Transcript(driver.run_id).path.exists():
+        await driver.refine()
+        await driver.return_to_best()
+
+
+def _way_on(driver: BuiltinDriver, request: Request) -> str:
+    options = f" --driver claude --model {request.claude.model}" if request.claude else ""
+    return f"Go on with: vibegemm optimize --resume {driver.run_id}{options}"

@@ -1,0 +1,1 @@
+"""A run as a chart, and as a page."""
