@@ -29,7 +29,7 @@ class Job:
         progress_listener.set(lambda message: setattr(self, "activity", message))
         try:
             with cancellable(self.cancellation):
-                if self.run_id and not self.tool.read_only:
+                if not self.tool.read_only:
                     outlasted.forget(self.run_id)
                 outcome = Outlasted(tool=self.tool.name, state="finished", result=self.tool(arguments))
         except Exception as error:

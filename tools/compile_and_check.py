@@ -69,6 +69,8 @@ def compile_and_check(
     (it compiles, and nothing here can run it). After passed or unchecked, call profile. After a failure,
     repair from `diagnostics`. Every submission counts: when `repairs_left` is 0 the step takes no more.
     """
+    # Some clients take `proposal` for a flag.
+    proposal = None if proposal == "false" else proposal
     if [source, path, diff, proposal].count(None) != 3:
         raise InputError("Give exactly one of source, path, diff and proposal.")
     if base is not None and diff is None:

@@ -1,5 +1,6 @@
 """The tool that opens a step: the planner's next, or one of the agent's own."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import islice
@@ -8,7 +9,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from vibegemm.kernels.candidate.regions import make_diff, merge
+from vibegemm.kernels.cost.model import estimate
 from vibegemm.kernels.family.config import Config
+from vibegemm.kernels.family.problem import Problem
 from vibegemm.kernels.family.render import render
 from vibegemm.knowledge.planner import History, PastStep, PlannedStep, remaining_steps
 from vibegemm.sandbox.judge import judge
@@ -49,7 +52,7 @@ def next_trajectory_step(
     ] = None,
     proposals_only: Annotated[
         bool,
-        Field(description="Skip steps without a proposal, and without a GPU all but the first trajectory."),
+        Field(description="Skip steps without a proposal, and those that only a missing GPU could judge."),
     ] = False,
 ) -> StepOpened:
     """Open the run's next step: one optimisation, on top of the head. Nothing can be submitted without one.
@@ -97,13 +100,14 @@ def _plan(run: Run, proposals_only: bool) -> PlannedStep | None:
     ]
     gpu = judge().gpu(run.architecture)
     history = History(run.head.config, past, run.text(run.head), gpu.name if gpu else None)
+    posed = problems(run, run.goal)
     while True:
-        coming = remaining_steps(problems(run, run.goal), history)
+        coming = remaining_steps(posed, history)
         planned = next(coming, None)
         if planned is None or (proposals_only and not (planned.config and history.head)):
             return None
-        # Only timing tells whether a second trajectory beats the first, which the cost model likes better.
-        if proposals_only and not gpu and past and planned.trajectory != past[0].trajectory:
+        is_new = not past or planned.trajectory != past[-1].trajectory
+        if proposals_only and not gpu and is_new and not _looks_faster(posed, planned):
             return None
         if proposal := _proposal(run, planned):
             judge().precompile(run.task(run.goal), [proposal, *_later_proposals(run, coming)])
@@ -111,6 +115,14 @@ def _plan(run: Run, proposals_only: bool) -> PlannedStep | None:
             return planned
         skipped = PastStep(planned.trajectory, planned.record.id, planned.config, "abandoned")
         history = replace(history, steps=[*history.steps, skipped])
+
+
+def _looks_faster(posed: list[Problem], planned: PlannedStep) -> bool:
+    """Without timing every step is accepted, so only the cost model keeps the head from getting worse."""
+    base, config = planned.base, planned.config
+    if base is None or config is None or base == Config():
+        return True
+    return math.prod(estimate(config, each) / estimate(base, each) for each in posed) < 1
 
 
 def _later_proposals(run: Run, coming: Iterator[PlannedStep]) -> list[str]:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from vibegemm.kernels.architectures import Architecture
 from vibegemm.kernels.candidate.draft import host_code_advice, require_header, tensor_types
 from vibegemm.kernels.candidate.header import normalise
 from vibegemm.kernels.errors import InputError
@@ -71,7 +72,7 @@ def start_run(
     limits = settings.limits(max_repairs=max_repairs, max_slowdown=max_slowdown)
     goal = parse_goal(load_spec(spec, dtype), shapes)
     own = settings.read_text(settings.confined(path)) if path is not None else source
-    task = Task(goal.spec, chosen_architecture(architecture), goal.shapes)
+    task = Task(goal.spec, _architecture(architecture, goal.spec), goal.shapes)
     text, config = _naive(task) if own is None else _imported(task, normalise(own))
     progress("Checking the starting kernel")
     check = judge().check(task, text)
@@ -106,6 +107,14 @@ def parse_goal(spec: Spec, shapes: list[str] | None) -> Goal:
         raise InputError(f'{spec.variant_id} has no shapes of its own. Give one, such as "4096x4096x4096".')
     distinct = {format_shape(spec, shape): shape for shape in parsed or [{}]}
     return Goal(spec=spec, shapes=tuple(distinct.values()))
+
+
+def _architecture(text: str | None, spec: Spec) -> Architecture:
+    """With no word from the caller and no card to suit, the spec has its say."""
+    chosen = chosen_architecture(text)
+    if text or judge().gpu(chosen) or chosen.name in spec.architectures or not spec.architectures:
+        return chosen
+    return chosen_architecture(spec.architectures[-1])
 
 
 def _obstacle(task: Task, config: Config) -> str | None:

@@ -48,12 +48,14 @@ def shipped(site):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The tracked files as a new repository, so that no build folder is left in the checkout."""
+    """The working tree as a new repository, so that the checkout gets no build folder."""
     folder = tmp_path_factory.mktemp("repository")
-    for name in run("git", "ls-files", cwd=CHECKOUT).splitlines():
+    for name in run(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT
+    ).splitlines():
         if (CHECKOUT / name).is_file():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, folder / name)
+            shutil.copy(CHECKOUT / name, folder / name, follow_symlinks=False)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in (["init"], ["add", "."], [*identity, "commit", "--message=Snapshot"]):
         run("git", *arguments, cwd=folder)

@@ -141,6 +141,18 @@ def test_without_a_gpu_heads_are_provisional_and_nothing_is_best(judge):
     assert "TFLOPS" not in Path(call("export_kernel", run_id=run_id)["kernel"]).read_text()
 
 
+def test_without_a_gpu_proposals_end_with_the_climb(judge):
+    judge.card = None
+    run_id, trajectories = start(["4096x4096x4096"]), []
+    while not (step := call("next_trajectory_step", run_id=run_id, proposals_only=True))["done"]:
+        trajectories.append(step["trajectory"])
+        call("compile_and_check", run_id=run_id, proposal=step["proposal"])
+        call("profile", run_id=run_id)
+    assert len(trajectories) >= 10 and len(set(trajectories)) == 1
+    again = start(["4096x4096x4096"], path=call("export_kernel", run_id=run_id)["kernel"])
+    assert call("next_trajectory_step", run_id=again, proposals_only=True)["done"]
+
+
 def test_a_run_carried_to_a_gpu_is_checked_and_timed_there(judge):
     judge.card = None
     run_id = start()

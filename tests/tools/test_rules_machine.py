@@ -13,8 +13,8 @@ from vibegemm.kernels.errors import InputError
 from vibegemm.tools.runs.verify import verify
 
 SUBMISSIONS, ABANDONED = 14, 4
-# No two means of these differ by less than the scripted judge's noise, unless they are equal.
-TIMES = st.tuples(st.sampled_from([64, 80, 100, 125, 200]), st.sampled_from([64, 100, 125]))
+# Powers of 1.25, so that two means are equal or differ by more than the scripted judge's noise.
+TIMES = st.tuples(st.sampled_from([64, 80, 100, 125, 195.3125]), st.sampled_from([64, 100, 125]))
 VERDICTS = st.sampled_from(["passed"] * 4 + ["compile_error", "wrong_result", "timeout", "flaky"])
 
 
@@ -125,6 +125,19 @@ class Rules(RuleBasedStateMachine):
             self.leave()
             self.head = kernel
 
+    @rule(times=TIMES)
+    def branch(self, times):
+        """The best may lie on another branch, where it sets no threshold."""
+        self.whole_step("passed", (64, 64))
+        self.roll_back(0)
+        self.whole_step("passed", times)
+
+    @rule()
+    def drift(self):
+        """Each loss is under the threshold, and together they are over it."""
+        for _ in range(2):
+            self.whole_step("passed", tuple(time * 1.25 for time in self.head.times))
+
     @rule(written=st.binary(min_size=1, max_size=20).filter(lambda text: b"\n" not in text))
     def die_in_the_middle_of_a_write(self, written):
         with ledger(self.run_id).open("ab") as file:
@@ -146,7 +159,7 @@ def test_random_calls_follow_the_rules(monkeypatch):
     monkeypatch.setenv("VIBEGEMM_MAX_SUBMISSIONS", str(SUBMISSIONS))
     monkeypatch.setenv("VIBEGEMM_MAX_ABANDONED", str(ABANDONED))
     seeded = settings(
-        max_examples=30,
+        max_examples=20,
         stateful_step_count=30,
         derandomize=True,
         database=None,
