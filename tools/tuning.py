@@ -1,6 +1,7 @@
 """Tuning: time the kernels that could serve a shape, check the winner, and have the dispatcher use it."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,6 +24,7 @@ _HEAT = 8
 """Contenders that race at once. More would leave each too few rounds."""
 _REFINED = 2
 _FINALISTS = 3
+_SHAPES_AT_ONCE = 8
 
 
 class Tuned(Report):
@@ -41,8 +43,9 @@ def tune(judge: Judge, spec: Spec, shapes: Sequence[Shape], count: int) -> Itera
     """Tune each shape among `count` of the family's kernels, their launch variants and those registered."""
     architecture, gpu = _card(judge)
     contests = [_Contest(judge, Request.dense(spec, shape, architecture, gpu), count) for shape in shapes]
-    for contest in contests:
-        yield contest.decide()
+    # The judge gives each card one job at a time, and spreads the rest over its other cards.
+    with ThreadPoolExecutor(_SHAPES_AT_ONCE) as threads:
+        yield from threads.map(_Contest.decide, contests)
 
 
 def register(judge: Judge, path: Path, shapes: Sequence[Shape], count: int) -> Iterator[Tuned]:
