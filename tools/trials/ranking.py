@@ -112,7 +112,9 @@ class Contest:
             if measured.failed is None:
                 break
             if measured.failed == "0":
-                raise MachineError(f"The cost model's first choice at {self.text} fails: {measured.failure}")
+                raise MachineError(
+                    f"The first choice at {self.text} is wrong. Try `vibegemm optimize` on it."
+                )
             self.times[heat.pop(measured.failed)] = math.inf
         self.times |= {config: measured.speedup("0", label).value for label, config in heat.items()}
 
