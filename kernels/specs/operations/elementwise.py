@@ -35,7 +35,9 @@ def round_to(xp: Any, x: Array, dtype: DType) -> Array:
     if dtype.is_integer:
         return xp.clip(xp.rint(x), np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
     limits = ml_dtypes.finfo(dtype.numpy)
-    spacing = xp.exp2(xp.maximum(xp.frexp(x)[1] - 1, limits.minexp).astype(x.dtype) - limits.nmant)
+    # A GPU's exp2 is not exact, and division is. fmax drops the NaN of 0 / 0.
+    with np.errstate(invalid="ignore"):
+        spacing = xp.fmax(x / xp.frexp(x)[0] * 2.0 ** -(limits.nmant + 1), float(limits.smallest_subnormal))
     rounded, largest = xp.rint(x / spacing) * spacing, float(limits.max)
     beyond = largest if dtype.size == 1 else math.inf
     return xp.where(xp.abs(rounded) > largest, xp.copysign(beyond, x), rounded)
