@@ -14,8 +14,8 @@ _OPENING = """\
 
 <!-- Generated: python -m vibegemm.server.reference > docs/tools.md -->
 
-This is what an agent is told. Arguments are flat, and every answer ends with the next move. A failed candidate
-is a normal answer; a bad argument or a broken rule is a tool error, and leaves the run unchanged.
+This is what an agent is told. Arguments are flat, and every answer ends with the next move. A failed
+candidate is a normal answer; a bad argument or a broken rule is a tool error, and leaves the run unchanged.
 `vibegemm call TOOL 'JSON'` calls any tool but `view_chart` from a shell.
 """
 

@@ -62,8 +62,7 @@ def _serve_http(host: str, port: int, names: tuple[str, ...]) -> None:
     from vibegemm.server import http
     from vibegemm.server.adapter import Server
 
-    # It is taken out of the environment, which the processes that run candidates inherit.
-    given = os.environ.pop("VIBEGEMM_TOKEN", "").strip()
+    given = os.environ.get("VIBEGEMM_TOKEN", "").strip()
     token = given or secrets.token_urlsafe(32)
     application = http.application(Server(), token, host, names)
     with http.listen(host, port) as listener:

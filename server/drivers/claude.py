@@ -144,7 +144,7 @@ class ClaudeDriver:
             return None
         match reply.stop_reason:
             case "refusal":
-                reason = reply.stop_details and reply.stop_details.explanation
+                reason = getattr(reply.stop_details, "explanation", None)
                 raise StoppedError(f"Claude declined to go on. {reason or 'It gave no reason.'}")
             case "max_tokens":
                 self._count_mishap("Claude's replies were cut off at their length limit.")

@@ -3,6 +3,7 @@
 import io
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -18,7 +19,7 @@ NOT_TIMED = "No kernel of this run was timed on a GPU, so it has no chart."
 _MOST_PANELS = 6
 _MOST_TITLES = 32
 """Beyond this many versions, the axis has room only for ids."""
-_KEPT, _LOST, _BEST, _LIBRARY = "#2563eb", "#dc2626", "#f59e0b", "#475569"
+_KEPT, _LOST, _BEST, _LIBRARY, _GRID = "#2563eb", "#dc2626", "#f59e0b", "#475569", "#e2e8f0"
 
 
 def draw(run: State, image_format: str) -> bytes | None:
@@ -33,7 +34,7 @@ def draw(run: State, image_format: str) -> bytes | None:
     if not panels:
         return None
     # Not pyplot, whose global state is unsafe on a server's threads.
-    figure = Figure(figsize=(11, 5.4 * len(panels)), dpi=120, layout="constrained")
+    figure = Figure(figsize=(11, 6.2 * len(panels)), dpi=120, layout="constrained")
     for (axes,), (goal, timed) in zip(figure.subplots(len(panels), squeeze=False), panels, strict=True):
         kernels = [Kernel.of(each) for each in timed]
         _plot(axes, kernels, run.best_of(goal))
@@ -50,9 +51,9 @@ def goal_title(goal: Goal) -> str:
 
 
 def _plot(axes: Axes, kernels: Sequence[Kernel], best: Candidate | None) -> None:
-    def series(points: dict[int, float], label: str, **style: object) -> None:
+    def series(points: dict[Any, float], label: str, **style: Any) -> None:
         if points:
-            axes.plot(list(points), list(points.values()), label=label, clip_on=False, **style)  # type: ignore[arg-type]
+            axes.plot(list(points), list(points.values()), label=label, clip_on=False, **style)
 
     speeds = {place: each.tflops or 0 for place, each in enumerate(kernels)}
     kept = {place: speed for place, speed in speeds.items() if kernels[place].decision == "accepted"}
@@ -74,7 +75,7 @@ def _plot(axes: Axes, kernels: Sequence[Kernel], best: Candidate | None) -> None
             series({place: speeds[place]}, label, color=_BEST, marker="*", markersize=17, linestyle="")
     axes.set_ylim(0, 1.08 * max(*speeds.values(), *library.values(), 1e-9))
     axes.set_xlim(-0.6, len(kernels) - 0.4)
-    axes.legend(loc="best", frameon=False)
+    axes.legend(loc="best", framealpha=1, edgecolor=_GRID)
 
 
 def _label(axes: Axes, kernels: Sequence[Kernel], title: str) -> None:
@@ -87,7 +88,7 @@ def _label(axes: Axes, kernels: Sequence[Kernel], title: str) -> None:
     axes.set_title(textwrap.fill(_plain(title, 300), 100), loc="left", fontweight="bold")
     axes.set_ylabel("TFLOPS")
     axes.tick_params(axis="x", labelsize=8.5)
-    axes.grid(axis="y", color="#e2e8f0")
+    axes.grid(axis="y", color=_GRID)
     axes.spines[["top", "right"]].set_visible(False)
 
 

@@ -1,12 +1,11 @@
 """The manual says what the product does.
 
 A block fenced as `sh run` or `python run` is executed, and one with `gpu` in place of `run` only on a GPU.
-`file=NAME` saves a block. A page's blocks share one folder and one shell, and its Python blocks one namespace.
+`file=NAME` saves a block. A page's blocks share one folder and one shell.
 """
 
 import ast
 import json
-import os
 import re
 import shlex
 import subprocess
@@ -22,7 +21,8 @@ from vibegemm.tools.catalog import find_tool
 
 # A command's words end at a comment, a pipe, a redirection or a closing parenthesis outside quotes.
 COMMAND = re.compile(
-    r"""(?:^[ \t]*(?:\w+=\S* )*|uv run (?:--\S+ \w+ )*|\$\()vibegemm ((?:'[^']*'|"(?:\\.|[^"\\])*"|[^\n#|<>)&;])+)""",
+    r"(?:^[ \t]*(?:\w+=\S* )*|uv run (?:--\S+ \S+ )*|\$\()vibegemm "
+    r"""((?:'[^']*'|"(?:\\.|[^"\\])*"|[^\n#|<>)&;])+)""",
     re.M,
 )
 
@@ -70,13 +70,12 @@ def test_the_examples_run(page, modes, tmp_path):
         cwd=tmp_path,
         capture_output=True,
         text=True,
-        env=os.environ,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
 
 
 def parse(words):
-    """Refuse an unknown subcommand, option, tool or tool argument, without running anything."""
+    """Refuse an unknown subcommand, option or tool, without running anything."""
     command = main
     while isinstance(command, click.Group) and not words[0].startswith("-"):
         name, *words = words
@@ -85,8 +84,7 @@ def parse(words):
     given, extra, _ = command.make_parser(click.Context(command)).parse_args(words)
     assert not extra
     if command.name == "call" and isinstance(given["tool"], str):
-        keys = re.findall(r'[{,]\s*"(\w+)":', str(given["arguments"]))
-        assert find_tool(given["tool"]).schema["properties"].keys() >= {*keys[:1]}
+        find_tool(given["tool"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -6,7 +6,6 @@ import sys
 from typing import get_args
 
 import anyio
-import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from support.manual import ROOT
 from support.runs import PLAIN, ask, scripted_judge, start
