@@ -81,21 +81,23 @@ def shape_kind(problem: "Problem") -> ShapeKind:
 def facts(problem: "Problem") -> Mapping[str, Value]:
     """What is settled before any record is chosen."""
     spec = problem.spec
-    if not spec.has_core:
-        return {"workload": "convolution"}
-    core = spec.core
     operations = [step.operation for step in spec.steps]
     kinds = [operation.kind for operation in operations]
-    operands = [spec.tensors[name] for name in (core.a, core.b) if name in spec.tensors]
+    operands = [spec.tensors[name] for name in spec.inputs[:2]]
+    a_type = b_type = spec.core.dtype if spec.has_core else operands[0].dtype
+    workloads: dict[Workload, bool] = {
+        "convolution": not spec.has_core,
+        "batched": problem.batch > 1,
+    }
     return {
-        "a_type": core.dtype,
-        "b_type": core.dtype,
+        "a_type": a_type,
+        "b_type": b_type,
         "d_type": spec.tensors[spec.outputs[0]].dtype,
-        "workload": "batched" if problem.batch > 1 else "dense",
+        "workload": next((name for name, holds in workloads.items() if holds), "dense"),
         "shape": shape_kind(problem),
         "ragged": bool(problem.m % 128 or problem.n % 128),
         "transposed": any(operand.layout == "column" for operand in operands),
-        "fused": not core.is_plain,
+        "fused": spec.has_core and not spec.core.is_plain,
         "activation": any(operation.name in _ACTIVATIONS for operation in operations),
         "gated": kinds.count("product") > 1,
         "row_reduction": "reduction" in kinds or "composite" in kinds,

@@ -69,13 +69,16 @@ class Space:
         def covered(records: Iterable[Record]) -> set[str]:
             return changed & {field for record in records for field in record.recipe}
 
+        def misfits(*records: Record) -> int:
+            return sum(bool(unmet(record, settings)) for record in records)
+
         def clique(level: Level) -> Clique:
             # Of the records that set the same fields, one is enough: the first whose constraints all hold.
             fitting = [each for each in enumerate(self.members[level]) if expresses(each[1], settings)]
-            fitting.sort(key=lambda each: bool(unmet(each[1], settings)))
+            fitting.sort(key=lambda each: misfits(each[1]))
             nodes = {tuple(fields(record)): node for node, record in reversed(fitting)}
             found = maximal_cliques(self.graphs[level].subgraph(nodes.values()), self._budget).found
-            return max(found, key=lambda each: len(covered(each)), default=())
+            return max(found, key=lambda each: (len(covered(each)), -misfits(*each)), default=())
 
         trajectory = _joined(map(clique, LEVELS))
         return trajectory if covered(trajectory) == changed else None
