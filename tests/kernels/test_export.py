@@ -141,7 +141,11 @@ def test_a_header_without_preconditions_claims_only_its_shapes(tmp_path):
         ("gemm", CLUSTERED, (2100, 2504, 520)),
         ("gemm", MANY_KERNELS, (130, 257, 1001)),
         ("bias_gelu", CLUSTERED, (515, 520, 264)),
-        ("rmsnorm", CLUSTERED, (515, 1032, 264)),
+        (
+            "rmsnorm",
+            PIPELINED.apply({"fuse_rows": True, "persistent": True, "store": "tma"}),
+            (515, 1032, 264),
+        ),
     ],
 )
 def test_the_launcher_computes_the_spec(tmp_path, spec_id, config, sizes):
