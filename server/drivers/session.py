@@ -123,7 +123,8 @@ async def _prepare_for_claude(driver: BuiltinDriver, request: Request) -> None:
         await _start(driver, request)
     except VibeGemmError:
         # A variant that no proposal fuses leaves its step open, and that is work for Claude.
-        if request.goal and driver.run_id and (await driver.call("run_status", wait=0))["open_step"]:
+        step = request.goal and driver.run_id and (await driver.call("run_status", wait=0))["open_step"]
+        if isinstance(step, dict) and step["record"] is None:
             return
         raise
     # Where Claude was interrupted, its head and its open step are left as they are.

@@ -1,16 +1,22 @@
 """`optimize --driver claude`, against a stand-in for the Messages endpoint."""
 
+import asyncio
 import json
 import os
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import anyio
 import pytest
 from click.testing import CliRunner
 from support.messages import Endpoint, error, reply, text, use
 from support.runs import PLAIN, call, scripted, scripted_judge, start, take_step
 
 from vibegemm.kernels.candidate.regions import make_diff
+from vibegemm.sandbox.cancellation import raise_if_cancelled
+from vibegemm.sandbox.judge import judge
 from vibegemm.server.cli import main
 from vibegemm.server.drivers import claude
 from vibegemm.tools.runs.store import run_folder, run_ids
@@ -201,6 +207,28 @@ def test_the_time_budget_interrupts_a_reply(endpoint, run_id):
     result = resume(run_id, "--max-minutes", "0.005")
     release.set()
     assert result.exit_code == 0 and "time budget is spent" in result.stdout
+
+
+def test_the_time_budget_cancels_a_tool_and_costs_no_repair(endpoint, run_id, monkeypatch):
+    def endless_check(task, source):
+        loop.call_soon_threadsafe(scope.cancel)
+        while True:
+            raise_if_cancelled()
+            time.sleep(0.01)
+
+    def budget(seconds):
+        nonlocal loop, scope
+        loop, scope = asyncio.get_running_loop(), anyio.CancelScope()
+        return scope
+
+    loop = scope = None
+    # The budget runs out exactly while the check is at work.
+    monkeypatch.setattr(claude, "anyio", SimpleNamespace(**vars(anyio) | {"move_on_after": budget}))
+    monkeypatch.setattr(judge(), "check", endless_check)
+    opening = use("next_trajectory_step", run_id=run_id, idea="Slow")
+    endpoint.script = [reply(opening, use("compile_and_check", run_id=run_id, source=scripted()))]
+    assert "time budget is spent" in resume(run_id).stdout
+    assert verify(run_id).open_step.attempts == 0
 
 
 def test_a_run_resumes_in_its_open_step_even_after_a_torn_transcript(endpoint, run_id):

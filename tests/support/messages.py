@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
@@ -93,7 +94,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", kind)
         self.send_header("retry-after-ms", "1")
         self.end_headers()
-        self.wfile.write(body.encode())
+        with suppress(ConnectionError):
+            self.wfile.write(body.encode())
 
     def log_message(self, *arguments):
         pass
