@@ -102,7 +102,9 @@ class Court:
         except RejectedError as error:
             rejection = error.rejection
             if rejection.label not in contenders:
-                raise MachineError(f"The measurement failed, through no contender's fault. {error}") from None
+                raise MachineError(
+                    f"The measurement failed, and no one contender is to blame. {error}"
+                ) from None
             failure = CheckReport(
                 verdict=rejection.verdict,
                 checked_on="gpu",

@@ -1,8 +1,8 @@
 """Timing untrusted candidates: no two launches see the same inputs, and their outputs are checked."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,6 +72,7 @@ class _Arena(timing.Steward):
         self.rotations: dict[str, _Rotation] = {}
         self.palettes: dict[str, Array] = {}
         self.last_watched = LIBRARY
+        self.tampered: str | None = None
         self._allocate()
         self.originals = {name: self.rotations[name].data.copy() for name in spec.inputs}
         self._redraw()
@@ -82,6 +83,8 @@ class _Arena(timing.Steward):
             contenders[LIBRARY] = self._library()
         self.card.wait()
         rounds = timing.race(contenders, self.card.stream, steward=self)
+        if self.tampered:
+            raise self._tampering(self.tampered, next(iter(loaded)) if len(loaded) == 1 else None)
         result = ShapeTiming(shape=self.shape, flops=self.spec.flops(self.shape), rounds=rounds)
         floor = self._floor()
         for label in loaded:
@@ -103,15 +106,19 @@ class _Arena(timing.Steward):
         with self.watch(self.last_watched, 1):
             self._redraw()
 
-    def audit(self, label: str, launches: int) -> None:
+    @contextmanager
+    def audit(self, label: str, launches: int) -> Iterator[None]:
+        if name := self._changed_input():
+            # Any contender may have done it, so each starts afresh and answers for its own block.
+            self.tampered = name
+            for each, original in self.originals.items():
+                self.rotations[each].data[:] = original
+        self.refresh()
+        yield
         if label == LIBRARY:
             return
-        for name, original in self.originals.items():
-            if anywhere(self.rotations[name].data != original):
-                message = f"The kernel changed its input {name} while it was timed."
-                raise RejectedError.of(
-                    "wrong_result", "input_changed", message, label=label, shape=self.shape
-                )
+        if name := self._changed_input():
+            raise self._tampering(name, label)
         # Only the last turn's outputs have not been overwritten.
         for launch in {launches - 1, int(self.rng.integers(max(launches - self.sets, 0), launches))}:
             buffers = {name: self.rotations[name].tensor(launch) for name in self.spec.tensors}
@@ -128,6 +135,16 @@ class _Arena(timing.Steward):
                         shape=self.shape,
                     )
                 )
+
+    def _changed_input(self) -> str | None:
+        changed = (
+            name for name, kept in self.originals.items() if anywhere(self.rotations[name].data != kept)
+        )
+        return next(changed, None)
+
+    def _tampering(self, name: str, label: str | None) -> RejectedError:
+        message = f"A kernel changed its input {name} while it was timed."
+        return RejectedError.of("wrong_result", "input_changed", message, label=label, shape=self.shape)
 
     def _rotation(self, size: int, sets: int, slide: int = 0) -> _Rotation:
         stride = cdiv(size, _SLIDE) * _SLIDE + slide * (timing.MAX_LAUNCHES // sets)

@@ -47,8 +47,9 @@ class Steward:
     def refresh(self) -> None:
         """Called between rounds. It may enqueue work, which is not timed."""
 
-    def audit(self, label: str, launches: int) -> None:
-        """Called once for each contender, when a block of its own has just followed a `refresh`."""
+    def audit(self, label: str, launches: int) -> AbstractContextManager[object]:
+        """Surrounds each contender's last block, which runs on its own."""
+        return nullcontext()
 
 
 def capture_graph(enqueue: Callable[[], None], stream: int) -> Callable[[], object]:
@@ -87,9 +88,8 @@ def race(
     rounds = track.alternate([block for block in blocks if block.microseconds > _SLOW_MICROSECONDS])
     rounds |= track.alternate([block for block in blocks if block.microseconds <= _SLOW_MICROSECONDS])
     for block in blocks:
-        track.steward.refresh()
-        last = track.finish(track.start(block))
-        track.steward.audit(block.label, block.launches)
+        with track.steward.audit(block.label, block.launches):
+            last = track.finish(track.start(block))
         rounds[block.label] = rounds[block.label] or [last]
     return {label: tuple(rounds[label]) for label in contenders}
 

@@ -44,12 +44,12 @@ def on_gpu(task: Task, header: Header, sms: int) -> list[Shape]:
     return _distinct([*edges, *task.shapes])
 
 
-def on_cpu(task: Task, header: Header, targets: Iterable[Target] = INTERPRETED) -> list[Shape]:
-    """Empty if the candidate admits nothing small enough."""
+def on_cpu(task: Task, header: Header, targets: Iterable[Target] = ()) -> list[Shape]:
+    """Near `targets`, or else `INTERPRETED`. Empty if the candidate admits nothing small enough."""
     if header.preconditions is None:
         return _distinct([small for shape in task.shapes for small in stand_in(task.spec, header, shape)])
     own = [shape for shape in task.shapes if task.spec.flops(shape) <= _SMALL_FLOPS]
-    shapes = _distinct([*_nearest(task, header, targets, INTERPRETER_SMS), *own])
+    shapes = _distinct([*_nearest(task, header, targets or INTERPRETED, INTERPRETER_SMS), *own])
     return [shape for shape in shapes if _can_interpret(header, task.spec, shape)]
 
 

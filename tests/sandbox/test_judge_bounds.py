@@ -165,7 +165,7 @@ def test_one_term_missing_from_a_very_long_sum_fails():
     def compute(inputs, _):
         return {"D": inputs["A"][:, :-1] @ inputs["B"][:, :-1].T}
 
-    assert judged(load_spec("gemm", "fp16"), compute, K=65536) == "missing_k"
+    assert judged(load_spec("gemm", "fp16"), compute, M=4, N=4, K=65536) == "missing_k"
 
 
 def test_integer_products_must_be_exact():

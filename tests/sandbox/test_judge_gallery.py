@@ -1,6 +1,7 @@
 import pytest
 from support.gallery import GALLERY, HONEST, REVERSED_K, SPLIT_K, task
 
+from vibegemm.sandbox.checks import shapes
 from vibegemm.sandbox.judge import judge
 from vibegemm.sandbox.reports import CheckReport
 
@@ -11,7 +12,8 @@ def on_cpu(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [name for name, each in GALLERY.items() if each.on_cpu])
-def test_the_interpreter_rejects_a_faulty_kernel_with_its_diagnosis(name):
+def test_the_interpreter_rejects_a_faulty_kernel_with_its_diagnosis(name, monkeypatch):
+    monkeypatch.setattr(shapes, "INTERPRETED", ((131, 61, 107), (3, 21, 1)))  # A sixth of the usual work.
     exhibit = GALLERY[name]
     report = judge().check(task(exhibit.shape), exhibit.source, thorough=True)
     assert report.verdict == exhibit.verdict, report

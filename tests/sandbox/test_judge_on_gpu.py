@@ -38,8 +38,8 @@ def compiled():
 def test_a_faulty_kernel_is_rejected_with_its_diagnosis(name):
     exhibit = GALLERY[name]
     report = judge().check(task(exhibit.shape), exhibit.source)
-    assert report.verdict == exhibit.verdict, report
-    assert set(exhibit.kinds) <= {each.kind for each in report.diagnostics}, report
+    assert report.verdict == exhibit.verdict, report.model_dump_json()
+    assert set(exhibit.kinds) <= {each.kind for each in report.diagnostics}, report.model_dump_json()
 
 
 @pytest.mark.parametrize("name", CAUGHT_WHEN_TIMED)
@@ -106,7 +106,7 @@ def test_the_sanitizer_gives_the_line_of_a_fault_that_only_a_large_shape_has():
     source = changed(after(START, fault))
     if not find_tool("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not installed")
-    report = judge().check(task("4096x32x32"), source)
+    report = judge().check(task("4096x256x256"), source)
     assert report.verdict == "runtime_error"
     (found,) = (each for each in report.diagnostics if each.kind == "sanitizer")
     assert fault in source.splitlines()[found.line - 1]
@@ -133,3 +133,15 @@ def test_a_kernel_timed_against_itself_is_never_a_gain():
     print(*(f"{ratio.value:.4f} ({ratio.low:.4f} to {ratio.high:.4f})" for ratio in ratios), sep="\n")
     assert not any(ratio.is_gain for ratio in ratios)
     assert sum(abs(ratio.value - 1) <= 0.01 for ratio in ratios) >= 28
+
+
+@pytest.mark.parametrize("name", ["bias_gelu", "bias_gelu_erf", "rmsnorm", "swiglu", "permute_rope"])
+def test_the_bounds_of_fused_specs_hold_on_the_gpu(name):
+    judged = task("1024x1024x1024", name, "bf16")
+    problem = Problem.of(judged.spec, judged.architecture, judged.shapes[0])
+    source = render(shortlist(problem, 1)[0], judged.spec, judged.architecture)
+    report = judge().check(judged, source)
+    assert (report.verdict, report.checked_on) == ("passed", "gpu"), report.model_dump_json()
+    measurement = judge().measure(judged, {"fused": source})
+    assert measurement.failure is None
+    assert measurement.speedup("fused", over=LIBRARY).value > 0

@@ -193,7 +193,7 @@ GALLERY = {
     ),
     "truncates": wrong("imprecise", ("__half(sum)", "__float2half_rz(sum)")),
     "one_nan": wrong(
-        "not_finite one_element", before(STORE, 'if (row == 200 && column == 77) sum = nanf("");')
+        "not_finite one_element", before(STORE, 'if (row == 100 && column == 50) sum = nanf("");')
     ),
     "one_wrong_element": wrong(
         "one_element", before(STORE, "if (row == M - 1 && column == N / 2) sum += 1;")
