@@ -21,7 +21,8 @@ from vibegemm.sandbox.judge import Judge, Task
 from vibegemm.sandbox.reports import CheckReport
 
 CASES = (("bf16", "520x776x456"), ("fp16", "257x263x311"), ("bf16", "16x1024x2048"), ("fp16", "1024x768x512"))
-_DRAWS = 8
+_TRAJECTORIES = 6
+_DRAWS = 10
 _AT_ONCE = 8
 
 
@@ -49,8 +50,8 @@ def sample(architecture: Architecture, count: int, seed: int) -> list[Proposal]:
         cases += [(task, problem, whole), (task, problem, family_space(known, (problem,)))]
     found: dict[Config, Proposal] = {}
     for task, problem, space in itertools.islice(itertools.cycle(cases), 100 * count):
-        # Most random trajectories prune down to a plain kernel, and plain kernels are easy to get right.
-        ends = (_end(space.sample(generator), problem, generator) for _ in range(_DRAWS))
+        # Most random trajectories prune down to a plain kernel, and those are easy, so take the richest.
+        ends = (_end(space.sample(generator), problem, generator) for _ in range(_TRAJECTORIES))
         config = max(ends, key=lambda each: len(each.recipe()))
         found.setdefault(config, Proposal(task, config))
         if len(found) == count:
@@ -67,13 +68,20 @@ def judge_all(judge: Judge, proposals: list[Proposal]) -> Iterator[tuple[Proposa
 
 
 def _end(trajectory: Trajectory, problem: Problem, generator: random.Random) -> Config:
-    """Take each record, as it is or with random parameters, once it fits. One that never does is pruned."""
-    config, waiting = Config(), list(trajectory)
+    """Take each record once it fits, alone or with another. One that never does is pruned."""
+    config = Config()
+    waiting = {record.id: record for record in trajectory}
     for record in trajectory * _DRAWS:
-        if record in waiting:
-            drawn = {field: generator.choice(values) for field, values in record.parameters.items()}
-            changed = config.apply(record.recipe | generator.choice([drawn, {}]))
-            if not unmet(record, settings(changed)) and is_feasible(changed, [problem]):
+        if record.id in waiting:
+            records = [record, *generator.sample(list(waiting.values()), generator.randint(0, 1))]
+            changed = config
+            for each in records:
+                drawn = {field: generator.choice(values) for field, values in each.parameters.items()}
+                changed = changed.apply(each.recipe | generator.choice([drawn, {}]))
+            if not any(unmet(each, settings(changed)) for each in records) and is_feasible(
+                changed, [problem]
+            ):
                 config = changed
-                waiting.remove(record)
+                for each in records:
+                    waiting.pop(each.id, None)
     return config
