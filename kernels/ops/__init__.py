@@ -1,5 +1,6 @@
 """The kernels as PyTorch ops. Each built-in spec has a function of its name."""
 
+from vibegemm.kernels.ops.convolution import gemm_conv_silu, ssm_conv_backward, ssm_conv_forward
 from vibegemm.kernels.ops.custom import from_spec, load
 from vibegemm.kernels.ops.dense import gemm, gemm_addend
 from vibegemm.kernels.ops.fused import (
@@ -18,10 +19,13 @@ __all__ = [
     "from_spec",
     "gemm",
     "gemm_addend",
+    "gemm_conv_silu",
     "load",
     "permute_rope",
     "permute_rope_adjacent",
     "rmsnorm",
+    "ssm_conv_backward",
+    "ssm_conv_forward",
     "swiglu",
     "warm_up",
 ]

@@ -84,13 +84,12 @@ def route(callee: Callee, binding: Binding, named: dict[str, torch.Tensor], devi
     request = Request(spec, binding.dimensions, all_views, device.architecture, device.gpu)
     try:
         kernel = callee.choose(request)
+        copied = kernel.must_copy(request)
     except NoKernelError:
         if copied := set(turned) or request.irregular():
             return Route(copied=copied)
         raise
-    if copied := kernel.must_copy(request):
-        return Route(copied=copied)
-    return Route(request, kernel)
+    return Route(copied=copied) if copied else Route(request, kernel)
 
 
 def _direct(request: Request, kernel: Kernel, device: Device, fresh: Sequence[Layout]) -> Call:

@@ -41,8 +41,16 @@ class Request:
 
     @cached_property
     def misaligned(self) -> frozenset[str]:
-        """The tensors with a row that does not start at a multiple of 16 bytes."""
-        return frozenset(name for name, view in self.views.items() if view.alignment < 16)
+        """The tensors whose rows do not start on 16 bytes, and the outputs whose rows do not end so.
+
+        A TMA store writes whole groups of 16 bytes, which would reach past the end of such a row.
+        """
+        return frozenset(
+            name
+            for name, view in self.views.items()
+            if view.alignment < 16
+            or (name in self.spec.outputs and len(view.shape) > 1 and view.shape[-1] * view.dtype.size % 16)
+        )
 
     @cached_property
     def problem(self) -> Problem:
@@ -83,7 +91,14 @@ class Kernel:
 
     def must_copy(self, request: Request) -> set[str]:
         """The tensors that it can take only as dense copies at a fresh address."""
-        return request.irregular(_layout_names(self.source) if self.reads_strides else ())
+        unmet = self.obstacle(request)
+        if unmet is None:
+            return request.irregular(_layout_names(self.source) if self.reads_strides else ())
+        if blamed := request.irregular() & {name.partition(".")[0] for name in expressions.names(unmet)}:
+            return blamed
+        raise NoKernelError(
+            f"The kernel of {request.spec.variant_id} needs {unmet}, which this call does not meet."
+        )
 
     def _scope(self, request: Request) -> dict[str, int]:
         return scope(self.header, request.dimensions, request.views, request.gpu.sms, self.overrides)

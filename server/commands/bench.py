@@ -60,9 +60,7 @@ def command(
     if saved:
         results = Results.read(saved)
     elif find_spec("torch") is None:
-        raise MachineError(
-            "The ops and their baselines need PyTorch. Install it: pip install 'vibegemm[torch]'."
-        )
+        raise MachineError("The ops and their baselines need PyTorch. Install a build of it for CUDA 13.")
     else:
         from vibegemm.sandbox.bench.cases import select
 

@@ -43,7 +43,9 @@ class InterpretedDevice:
 
 def _memory(address, view):
     last = sum((size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True))
-    return np.ctypeslib.as_array((ctypes.c_uint8 * ((last + 1) * view.dtype.size)).from_address(address))
+    return np.ctypeslib.as_array(
+        (ctypes.c_uint8 * (all(view.shape) * (last + 1) * view.dtype.size)).from_address(address)
+    )
 
 
 @pytest.fixture(params=PLACES)

@@ -62,6 +62,13 @@ def test_writes_nothing_outside_a_strided_output(place, view):
     assert (canvas == 7).all()
 
 
+def test_stops_at_the_end_of_a_ragged_row_with_an_aligned_pitch(place):
+    a, b = normal(place, 512, K), normal(place, 253, K)
+    canvas = torch.full((512, 256), 7, dtype=a.dtype, device=place)
+    assert_gemm(ops.gemm(a, b, out=canvas[:, :253]), a, b)
+    assert (canvas[:, 253:] == 7).all()
+
+
 def test_output_may_overlap_an_operand(place):
     a, b = normal(place, 64, K), normal(place, 64, K)
     before = a.clone()

@@ -46,6 +46,11 @@ def test_fused_ops_take_dense_and_pitched_tensors(place, name):
     assert torch.equal(getattr(ops, name)(*pitched, out=out), result)
 
 
+def test_sequences_that_do_not_follow_each_other_in_memory(place):
+    a, *others = (normal(place, *shape) for shape in FUSED["permute_rope"])
+    assert torch.equal(ops.permute_rope(a.repeat(1, 2, 1)[:, :5], *others), ops.permute_rope(a, *others))
+
+
 def test_scalars_and_tensors_go_by_name(place):
     a, b, gamma = (normal(place, *shape) for shape in FUSED["rmsnorm"])
     result = ops.rmsnorm(a, gamma=gamma, B=b, eps=50.0)
