@@ -54,7 +54,8 @@ class Clocks:
     def agent(self, engine: Engine, warps: Array) -> Array:
         """A warpgroup's wgmma is the work of its first warp's engine."""
         own = warps % self.warps
-        return engine * self.warps + (own & ~3 if engine is Engine.WGMMA else own)
+        agents: Array = engine * self.warps + (own & ~3 if engine is Engine.WGMMA else own)
+        return agents
 
     def mbarrier_agent(self, rank: int, offset: int) -> int:
         agent = self._mbarriers.setdefault((rank, offset), self.first_mbarrier + len(self._mbarriers))

@@ -86,7 +86,7 @@ class Instruction:
         return int(self._literal(operand, TYPES["s64"])[0])
 
     def symbol(self, operand: Operand) -> object:
-        return self.statement.scope.get(operand) if isinstance(operand, str) else None
+        return self.statement.scope[operand] if isinstance(operand, str) else None
 
     def source(self, operand: Operand, kind: str | Type) -> Reader:
         """A register, literal, special register or variable's address, as values of this type."""

@@ -72,11 +72,16 @@ def narrow(exact: Array, dtype: Type, rounding: str = "rn") -> Array:
     return result
 
 
+def exact_sum(first: Array, second: Array) -> tuple[Array, Array]:
+    """The rounded sum, and what the rounding lost."""
+    total = first + second
+    part = total - first
+    return total, (first - (total - part)) + (second - part)
+
+
 def sum_to_odd(first: Array, second: Array) -> Array:
     """The f64 sum, rounded to odd so that a second rounding is that of the exact sum."""
-    total: Array = first + second
-    part = total - first
-    error = (first - (total - part)) + (second - part)
+    total, error = exact_sum(first, second)
     return _to_odd(total, error) if total.itemsize == 8 and error.any() else total
 
 

@@ -61,7 +61,7 @@ def execute(
     }
     device.windows |= {window: Region(name, buffers[name]) for name, window in windows.items()}
     scratch = {workspace.name for workspace in plan.workspaces}
-    before = {name: _poisoned_words(data) for name, data in buffers.items() if name not in scratch}
+    before = {name: _top_halves(data).copy() for name, data in buffers.items() if name not in scratch}
     poisoned = None
     try:
         for launch, program in zip(plan.launches, programs, strict=True):
@@ -70,20 +70,25 @@ def execute(
             with np.errstate(all="ignore"):
                 found = _Grid(device, _with_attributes(launch, program), program, binary).run()
             poisoned = poisoned or found
-        for name in before if poisoned else ():
-            for word in np.flatnonzero(_poisoned_words(buffers[name]) & ~before[name])[:1].tolist():
-                assert poisoned is not None
-                message = f"{poisoned.message}, and the value reaches {name} near byte {4 * word}."
-                raise Fault(poisoned.kind, message, poisoned.line)
+        if poisoned:
+            _check_poison(poisoned, before, buffers)
     except Fault as fault:
         fault.printed = device.printed
         raise
     return device.printed
 
 
-def _poisoned_words(data: Array) -> Array:
-    found: Array = data[: len(data) & ~3].view(np.uint16)[1::2] == POISON >> 16
-    return found
+def _top_halves(data: Array) -> Array:
+    return data[: len(data) & ~3].view(np.uint16)[1::2]
+
+
+def _check_poison(read: Fault, before: Mapping[str, Array], buffers: Mapping[str, Array]) -> None:
+    """A read of unwritten shared memory is a fault if a tensor has gained the NaN that it gave."""
+    for name, old in before.items():
+        new = _top_halves(buffers[name])
+        for word in np.flatnonzero((new != old) & (new & 0x7FFF == POISON >> 16))[:1].tolist():
+            message = f"{read.message}, and the value reaches {name} near byte {4 * word}."
+            raise Fault(read.kind, message, read.line)
 
 
 def _add_variables(device: Device, declared: Mapping[int, Variable], contents: dict[str, Array]) -> None:

@@ -10,7 +10,7 @@ from vibegemm.sandbox.interpreter.program import Block, Program
 from vibegemm.sandbox.interpreter.threads import Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
 
-_PATIENCE = 8
+_PATIENCE = 128
 """Rounds of polling and timing out in which nothing changes, before a wave counts as stuck."""
 _Groups = dict[Block, Lanes]
 

@@ -17,9 +17,10 @@ RANK_SHIFT = 24
 """Above these bits, an address that `mapa` made holds one more than its block's rank."""
 CHUNK = 16
 
-# A write's stamp is its time, above its author: the agent, and the lane within it.
-_AUTHOR_BITS = 20
-_AUTHOR = (1 << _AUTHOR_BITS) - 1
+# A write's stamp is its time, above whether it was atomic, above its author: an agent and a lane.
+_TIME_SHIFT = 20
+_ATOMIC = 1 << _TIME_SHIFT - 1
+_AUTHOR = _ATOMIC - 1
 _ENGINES = {
     Engine.THREADS: ("warp {}", "Put a barrier between them"),
     Engine.WGMMA: ("the wgmma of warp {}'s warpgroup", "It needs wgmma.wait_group first, then a barrier"),
@@ -104,12 +105,14 @@ class SharedMemory(Region):
     def synchronise(self, positions: Array, threads: Array, size: int, *, reads: bool, writes: bool) -> None:
         """Such accesses may race with each other, and pass on what their warps know, as flags do."""
         access = self.access(positions, threads, size)
-        if reads and not self._stamps[access.granules].all():
-            self._unwritten(access, self._stamps[access.granules] == 0, poisons=False)
+        stamps = self._stamps.take(access.granules)
+        self._check_writes(access, stamps * (stamps & _ATOMIC == 0), "accesses")
+        if reads and not stamps.all():
+            self._unwritten(access, stamps == 0, poisons=False)
         now, warps = self.clocks.tick(), warps_of(threads)
         self.visit_peers(positions, threads)
         if writes:
-            self._stamps[access.granules] = now << _AUTHOR_BITS | self._authors(access)
+            self._stamps[access.granules] = now << _TIME_SHIFT | _ATOMIC | self._authors(access)
             self.clocks.order_lanes(warps)
             np.maximum.at(self._flags, warps // self.clocks.warps, self.clocks.known[warps])
         if reads:
@@ -130,7 +133,7 @@ class SharedMemory(Region):
         """Check and record writes."""
         self._check_writes(access, self._stamps.take(access.granules), "writes", changes_nothing)
         self._check_reads(access)
-        self._stamps[access.granules] = self.clocks.tick() << _AUTHOR_BITS | self._authors(access)
+        self._stamps[access.granules] = self.clocks.tick() << _TIME_SHIFT | self._authors(access)
 
     def visit(self, positions: Array | int, agents: Array | int) -> None:
         """Note an access that its block must outlive."""
@@ -166,7 +169,7 @@ class SharedMemory(Region):
     ) -> None:
         authors = stamps & _AUTHOR
         known = access.known.take((access.rows * self.clocks.agents)[:, None] + (authors >> 5))
-        racing = known < stamps >> _AUTHOR_BITS
+        racing = known < stamps >> _TIME_SHIFT
         if not racing.any():
             return
         own = self.clocks.agent(Engine.THREADS, access.threads >> 5) << 5 | access.threads & WARP - 1
@@ -174,8 +177,8 @@ class SharedMemory(Region):
         if harmless and racing.any():
             racing &= ~harmless()[:, None]
         for row, column in np.argwhere(racing)[:1].tolist():
-            time, author = divmod(int(stamps[row, column]), 1 << _AUTHOR_BITS)
-            raise self._race(access, row, column, f"{verb} {{}}, which {{}} writes", author >> 5, time)
+            agent, time = authors[row, column] >> 5, stamps[row, column] >> _TIME_SHIFT
+            raise self._race(access, row, column, f"{verb} {{}}, which {{}} writes", agent, time)
 
     def _check_reads(self, access: Access) -> None:
         # After a barrier every earlier read is known, and there is nothing to look up.
@@ -197,8 +200,8 @@ class SharedMemory(Region):
         if not generic.any():
             return
         fenced = self.clocks.fenced[(access.threads // WARP // self.clocks.warps)[:, None], agents * generic]
-        for row, column in np.argwhere(generic & (fenced < stamps >> _AUTHOR_BITS))[:1].tolist():
-            who, _ = self._describe(agents[row, column], stamps[row, column] >> _AUTHOR_BITS)
+        for row, column in np.argwhere(generic & (fenced < stamps >> _TIME_SHIFT))[:1].tolist():
+            who, _ = self._describe(agents[row, column], stamps[row, column] >> _TIME_SHIFT)
             deed = f"reads {self.place(access.granules[row, column] << self._shift)} through the async proxy"
             remedy = "The writer needs fence.proxy.async before the barrier"
             raise ThreadFault("race", access.threads[row], f"{deed}, after {who} wrote it. {remedy}")

@@ -3,7 +3,6 @@
 import ast
 import operator
 import re
-from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -47,7 +46,14 @@ class Variable:
     initial: list[str]
 
 
-Scope = ChainMap[str, Register | Label | Variable]
+class Scope(dict[str, Register | Label | Variable | None]):
+    """The names within a pair of braces. One that is declared nowhere gives None."""
+
+    def __init__(self, outer: "Scope | None" = None) -> None:
+        self.outer = outer
+
+    def __missing__(self, name: str) -> Register | Label | Variable | None:
+        return None if self.outer is None else self.outer[name]
 
 
 @dataclass
@@ -161,7 +167,7 @@ def _declare(text: str, scope: Scope) -> list[Variable]:
         for name in names:
             stem, _, count = name.rstrip(">").partition("<")
             numbered = [f"{stem}{number}" for number in range(int(count))] if count else [stem]
-            scope.maps[0].update({each: Register(dtype) for each in numbered})
+            scope.update({each: Register(dtype) for each in numbered})
         return []
     stated = re.search(r"\.align\s+(\d+)", found[1].partition(".ptr")[0])
     variables = [
@@ -218,7 +224,7 @@ class _Locations:
 def parse(ptx: str) -> Module:
     """Read PTX that ptxas has accepted."""
     module, locations = Module(), _Locations(ptx)
-    scope: Scope = ChainMap()
+    scope = Scope()
     body: list[Statement | Label] = []
     text, position = _COMMENT.sub("", ptx).rstrip(), 0
     while position < len(text):
@@ -233,15 +239,17 @@ def parse(ptx: str) -> Module:
             locations.move(item["location"])
         elif item["assembly"]:
             locations.in_assembly = item["assembly"] == "begin"
-        elif item["brace"]:
-            scope = scope.new_child() if item["brace"] == "{" else scope.parents
+        elif item["brace"] == "{":
+            scope = Scope(scope)
+        elif item["brace"] and scope.outer is not None:
+            scope = scope.outer
         elif item["label"]:
             scope[item["label"]] = label = Label()
             body.append(label)
         elif item["declaration"]:
             module.variables += _declare(item["declaration"], scope)
         elif item["opening"] == "{":
-            scope = scope.new_child()
+            scope = Scope(scope)
             name, function = _function(item["function"], scope)
             module.functions[name], body = function, function.body
     return module

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,8 @@ class Lanes:
 
     @cached_property
     def _ranks(self) -> Array:
-        return np.cumsum(self.mask) - 1
+        ranks: Array = np.cumsum(self.mask) - 1
+        return ranks
 
     @cached_property
     def _stretches(self) -> list[tuple[int, int]] | None:
@@ -122,7 +124,7 @@ class Geometry:
         if name not in self._specials:
             stem, _, axis = name.partition(".")
             value = SPECIAL_REGISTERS[stem](self)
-            values = np.atleast_1d(value["xyz".index(axis)] if axis else value).astype(np.uint32)  # type: ignore[index]
+            values = np.atleast_1d(value["xyz".index(axis)] if axis else value).astype(np.uint32)
             self._specials[name] = values[:1] if (values == values[0]).all() else values
         return self._specials[name]
 
@@ -143,7 +145,7 @@ class Geometry:
         return [cluster * size + within for cluster, size, within in axes]
 
 
-SPECIAL_REGISTERS: dict[str, Callable[[Geometry], object]] = {
+SPECIAL_REGISTERS: dict[str, Callable[[Geometry], Any]] = {
     "%tid": lambda g: _unravel(g.index, g.launch.block),
     "%ntid": lambda g: g.launch.block,
     "%ctaid": Geometry._block_index,

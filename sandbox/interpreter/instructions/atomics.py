@@ -13,6 +13,7 @@ from vibegemm.sandbox.interpreter.instructions.access import (
     note_write,
     take_target,
 )
+from vibegemm.sandbox.interpreter.instructions.comparison import choose
 from vibegemm.sandbox.interpreter.instructions.floating import maximum, minimum
 from vibegemm.sandbox.interpreter.threads import Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
@@ -43,7 +44,7 @@ _UPDATES: dict[str, Update] = {
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, value: value,
-    "cas": lambda old, expected, value: np.where(old == expected, value, old),
+    "cas": lambda old, expected, value: choose(value, old, old == expected),
 }
 
 

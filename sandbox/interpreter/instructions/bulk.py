@@ -118,8 +118,6 @@ def _store(instruction: Instruction, boxes: Boxes) -> Run:
     def run(wave: Wave, lanes: Lanes) -> None:
         addresses = lanes.pick(origin(wave)).tolist()
         for thread, address, box in zip(lanes.threads[:, None], addresses, boxes(wave, lanes), strict=True):
-            if any(part.start for part in box.inside):
-                raise ThreadFault("out_of_bounds", thread[0], "stores a box at a negative coordinate")
             positions = box.chunks(wave, address, thread)
             access = wave.shared.access(positions, thread, CHUNK, Engine.BULK_STORE)
             wave.shared.read(access, poisons=True, by_async_proxy=True)
@@ -138,7 +136,11 @@ def _copy(instruction: Instruction) -> Run:
     target, origin = instruction.take_space(), instruction.take_space()
     is_tensor, operands = instruction.name.endswith("tensor"), instruction.operands
     far, space = (operands[0], target) if target == "global" else (operands[1], origin)
-    boxes = tensor_boxes(instruction, far) if is_tensor else _linear_boxes(instruction, far, space)
+    boxes = (
+        tensor_boxes(instruction, far, is_store=target == "global")
+        if is_tensor
+        else _linear_boxes(instruction, far, space)
+    )
     if target == "global":
         return _store(instruction, boxes)
     return _load(instruction, boxes, operands[2 if is_tensor else 3 :])

@@ -88,16 +88,17 @@ def _set(instruction: Instruction) -> Run:
     return lambda wave, lanes: write(wave, lanes, pack(*(true * outcome for outcome in compare(wave))))
 
 
+def choose(a: Array, b: Array, condition: Array) -> Array:
+    return (a if condition[0] else b) if condition.size == 1 else np.where(condition, a, b)
+
+
 @decodes("selp")
 def _select(instruction: Instruction) -> Run:
-    def select(a: Array, b: Array, condition: Array) -> Array:
-        return (a if condition[0] else b) if condition.size == 1 else np.where(condition, a, b)
-
     kind = instruction.require(TYPES)
-    return instruction.compute(select, kind, kind, "pred")
+    return instruction.compute(choose, kind, kind, "pred")
 
 
 @decodes("slct")
 def _select_by_sign(instruction: Instruction) -> Run:
     kind, sign = instruction.require(TYPES), instruction.require(["s32", "f32"])
-    return instruction.compute(lambda a, b, c: np.where(c >= 0, a, b), kind, kind, sign)
+    return instruction.compute(lambda a, b, c: choose(a, b, c >= 0), kind, kind, sign)

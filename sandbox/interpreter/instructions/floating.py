@@ -11,6 +11,7 @@ from vibegemm.sandbox.interpreter.formats import (
     bits,
     element_type,
     elementwise,
+    exact_sum,
     flush,
     narrow,
     sum_to_odd,
@@ -82,6 +83,23 @@ def _fused_single(a: Array, b: Array, c: Array) -> Array:
     return single
 
 
+def _fused_double(a: Array, b: Array, c: Array) -> Array:
+    """`fma.rn.f64`, from Dekker's exact product and a sum that is rounded to odd."""
+
+    def halves(values: Array) -> tuple[Array, Array]:
+        scaled = values * (2**27 + 1)
+        high = scaled - (scaled - values)
+        return high, values - high
+
+    (a_high, a_low), (b_high, b_low), product = halves(a), halves(b), a * b
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total, error = exact_sum(product, c)
+    result = total + sum_to_odd(error, lost)
+    is_in_range = np.isfinite(result) & (abs(product) > 2.0**-960)
+    return np.where(is_in_range, result, (a.astype(np.longdouble) * b + c).astype(np.float64))
+
+
+_FUSED: dict[str, Function] = {"f32": _fused_single, "f64": _fused_double}
 # In f32 and f64, NumPy itself rounds these to nearest.
 _NATIVE: dict[str, Function] = {
     "add": np.add,
@@ -111,8 +129,8 @@ def _arithmetic(instruction: Instruction) -> Run:
         return flush(result) if flushes else result
 
     function: Function = general
-    if rounding == "rn" and not (flushes or keeps_nan or limit) and dtype.itemsize >= 4:
-        function = _fused_single if (name, kind) == ("fma", "f32") else _NATIVE.get(name, general)
+    if rounding == "rn" and not (flushes or keeps_nan or limit) and kind in _FUSED:
+        function = _FUSED[kind] if name == "fma" else _NATIVE.get(name, general)
     return instruction.compute(elementwise(function, kind), *[kind] * (len(instruction.operands) - 1))
 
 

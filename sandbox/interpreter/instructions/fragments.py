@@ -18,7 +18,7 @@ ACCUMULATOR_TYPES = ("f32", "f16", "s32")
 
 def read_registers(wave: Wave, lanes: Lanes, readers: list[Reader]) -> Array:
     """Registers of 32 bits, as [register, warp, lane], for threads that make up whole warps."""
-    values = np.empty((len(readers), wave.geometry.width), np.uint32)
+    values: Array = np.empty((len(readers), wave.geometry.width), np.uint32)
     for row, read in zip(values, readers, strict=True):
         row[:] = read(wave)
     values = values.reshape(len(readers), -1, WARP)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from math import prod
 
 import numpy as np
@@ -62,7 +63,7 @@ class _Tensor:
 
 @lru_cache(maxsize=1024)
 def _decode(data: bytes) -> _Tensor | None:
-    mark, (address,), strides, shape, box, span, rank, name = np.frombuffer(data, _FIELDS).item()
+    mark, (address,), strides, shape, box, span, rank, name = np.frombuffer(data, _FIELDS).tolist()[0]
     dtype = DTYPES.get(name.decode(errors="replace"))
     if mark != _MARK or dtype is None:
         return None
@@ -108,7 +109,7 @@ class Box:
 Boxes = Callable[[Wave, Lanes], Iterator[Box]]
 
 
-def _box(wave: Wave, tensor: _Tensor, corner: list[int], thread: int) -> Box:
+def _box(wave: Wave, tensor: _Tensor, corner: list[int], thread: int, is_store: bool) -> Box:
     if len(corner) != len(tensor.box):
         raise ThreadFault("trap", thread, f"gives {len(corner)} coordinates for {len(tensor.box)} dimensions")
     starts, window = _in_bytes(corner, tensor.dtype), tensor.address >> WINDOW_BITS
@@ -116,7 +117,12 @@ def _box(wave: Wave, tensor: _Tensor, corner: list[int], thread: int) -> Box:
         deed = f"starts a box at element {corner[0]} of a row, which is not a multiple of {CHUNK} bytes"
         raise ThreadFault("misaligned", thread, deed)
     first, shape, inside = tensor.address - base_of(window), [], []
-    for start, side, size, stride in zip(starts, tensor.box, tensor.shape, tensor.strides, strict=True):
+    if is_store and min(corner) < 0:
+        raise ThreadFault("out_of_bounds", thread, "stores a box at a negative coordinate")
+    # A store writes the whole of a row's last 16 bytes, even where the row ends within them.
+    *outer, length = tensor.shape
+    sizes = *outer, length + -length % CHUNK * is_store
+    for start, side, size, stride in zip(starts, tensor.box, sizes, tensor.strides, strict=True):
         low = max(start, 0)
         first += low * stride
         shape.append(max(min(start + side, size) - low, 0))
@@ -125,13 +131,11 @@ def _box(wave: Wave, tensor: _Tensor, corner: list[int], thread: int) -> Box:
         data = wave.device.windows[window].data
         memory: Array = np.ndarray(shape, np.uint8, data, first * all(shape), tensor.strides)
     except (KeyError, ValueError):
-        raise ThreadFault(
-            "out_of_bounds", thread, "uses a tensor map that reaches outside its buffer"
-        ) from None
+        raise ThreadFault("out_of_bounds", thread, "copies a box that reaches outside its buffer") from None
     return Box(tensor.box, tuple(inside), memory, tensor.swizzle, _BOX_ALIGNMENT, tensor.dtype)
 
 
-def tensor_boxes(instruction: Instruction, operand: Operand) -> Boxes:
+def tensor_boxes(instruction: Instruction, operand: Operand, *, is_store: bool) -> Boxes:
     """Each thread's box, for an operand `[map, {coordinates}]`."""
     instruction.ignore("tile", "1d", "2d", "3d", "4d", "5d")
     address = instruction.address(operand)
@@ -152,7 +156,7 @@ def tensor_boxes(instruction: Instruction, operand: Operand) -> Boxes:
                     "names no tensor map. It must be a const __grid_constant__ parameter, or in global memory"
                 )
                 raise ThreadFault("trap", thread, deed)
-            yield _box(wave, tensor, corner, thread)
+            yield _box(wave, tensor, corner, thread, is_store)
 
     return boxes
 
@@ -163,7 +167,7 @@ def _replace(instruction: Instruction) -> Run:
     name = instruction.require(["global_address", "global_stride", "global_dim", "box_dim"])
     space, dtype = instruction.take_space(), TYPES[instruction.require(["b32", "b64"])]
     target, *axis, given = instruction.operands
-    offset = (_FIELDS.fields or {})[name][1]
+    offset = sum(_FIELDS[each].itemsize for each in takewhile(name.__ne__, _FIELDS.names or ()))
     offset += dtype.itemsize * instruction.constant(axis[0] if axis else "0")
     address, value = instruction.address(target), instruction.sources(given, dtype)
     note_write(instruction, space, dtype.itemsize)

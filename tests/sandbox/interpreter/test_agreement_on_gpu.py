@@ -65,7 +65,7 @@ def test_a_kernel_of_the_family_gives_the_same_results(name, dtype, layout, reco
     # Tensor cores truncate as they add, so on real numbers a result may round the other way.
     real = _job(RECIPES[name], dtype, layout, lambda shape: random.uniform(-0.5, 1, shape))
     here, there = (run()["D"].view(np.int16).astype(int) for run in (real.interpret, real.launch))
-    record_property("share_rounded_differently", np.mean(here != there))
+    record_property("share_rounded_differently", float(np.mean(here != there)))
     assert np.abs(here - there).max() <= (name != "naive")
     assert np.mean(here != there) < 0.01
 

@@ -1,5 +1,8 @@
 """Each fault is found every time, on its line, and the kernel passes once it is mended."""
 
+import re
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from support.probes.probe import kernel
@@ -35,6 +38,7 @@ template <int PENDING> __device__ void multiplied(float (&d)[4]) {
 _SHARED = "__shared__ alignas(128) u32 tile[512]; __shared__ u64 full; float d[4] = {};\n"
 _READY = "if (t == 0) initialise(full, 1); __syncthreads();\n"
 _FILLED = "for (int k = t; k < 512; k += 128) tile[k] = 0x3C003C00;"
+_FENCED = f"{_FILLED} fence_proxy(); __syncthreads();"
 
 
 def job(body, **options):
@@ -70,13 +74,19 @@ FAULTS = {
     "no barrier before a write": (
         "race",
         "reads, and nothing orders",
-        "tile[t] = t; __syncthreads(); data[t] = tile[127 - t]; «|__syncthreads();»\ntile[t] = 0; // here\n__syncthreads(); data[t] += tile[5];",
+        "tile[t] = t; __syncthreads(); data[t] = tile[127 - t]; «|__syncthreads();»\n"
+        "tile[t] = 0; // here\n__syncthreads(); data[t] += tile[5];",
     ),
     "no __syncwarp": ("race", "__syncwarp", "tile[t] = t; «|__syncwarp();»\ndata[t] = tile[t ^ 1]; // here"),
     "two writers": (
         "race",
         "different value",
         "tile[t / 2] = «t|t / 2»; // here\n__syncthreads(); data[t] = tile[t / 3];",
+    ),
+    "no barrier before an atomic": (
+        "race",
+        "warp 0 at line",
+        "if (t == 0) tile[0] = 0; «|__syncthreads();»\nif (t > 31) data[t] = atomicAdd(tile, 1); // here",
     ),
     "a barrier that some skip": (
         "deadlock",
@@ -131,20 +141,18 @@ FAULTS = {
     "no proxy fence": (
         "race",
         "fence.proxy.async",
-        _FILLED
-        + " «|fence_proxy();» __syncthreads();\nmultiply(d, tile); // here\nmultiplied<0>(d); data[t] = d[0];",
+        _FILLED + " «|fence_proxy();» __syncthreads();\nmultiply(d, tile); // here\n"
+        "multiplied<0>(d); data[t] = d[0];",
     ),
     "an accumulator read too soon": (
         "race",
         "reads an accumulator",
-        _FILLED
-        + " fence_proxy(); __syncthreads(); multiply(d, tile); multiplied<«1|0»>(d);\ndata[t] = d[0]; // here",
+        _FENCED + " multiply(d, tile); multiplied<«1|0»>(d);\ndata[t] = d[0]; // here",
     ),
     "an operand overwritten too soon": (
         "race",
         "wgmma.wait_group",
-        _FILLED
-        + " fence_proxy(); __syncthreads(); multiply(d, tile); multiplied<«1|0»>(d); __syncthreads();\n"
+        _FENCED + " multiply(d, tile); multiplied<«1|0»>(d); __syncthreads();\n"
         "tile[t] = 0; // here\nmultiplied<0>(d); data[t] = d[0];",
     ),
     "unwritten rows that reach a result": (
@@ -156,14 +164,13 @@ FAULTS = {
     "a tile overwritten under its store": (
         "race",
         "cp.async.bulk.wait_group",
-        _FILLED
-        + " fence_proxy(); __syncthreads(); if (t == 0) { store(tile, map0); «|stored();» } __syncthreads();\n"
+        _FENCED + " if (t == 0) { store(tile, map0); «|stored();» } __syncthreads();\n"
         "tile[t] = 0; // here\nif (t == 0) stored();",
     ),
     "an exit under a store": (
         "race",
         "may exit",
-        _FILLED + " fence_proxy(); __syncthreads();\nif (t == 0) store(tile, map0); // here\n«|stored();»",
+        _FENCED + "\nif (t == 0) store(tile, map0); // here\n«|stored();»",
     ),
     "a box off 16 bytes": (
         "misaligned",
@@ -206,7 +213,7 @@ def test_a_fault_is_named_with_its_line_and_goes_when_mended(name):
 
 
 def test_a_store_reaches_global_memory_only_when_it_is_waited_for():
-    body = f"""{_FILLED} fence_proxy(); __syncthreads();
+    body = f"""{_FENCED}
         if (t == 0) {{
           store(tile, map0); stored(); data[0] = __ldcg(data + 256);
           PTX("cp.async.bulk.wait_group 0;" ::); data[1] = __ldcg(data + 256);
@@ -225,6 +232,28 @@ def test_blocks_of_different_waves_wait_on_one_another():
 def test_blocks_that_cannot_all_be_resident_deadlock_as_on_the_gpu():
     with pytest.raises(Fault, match="Only 8 blocks fit on 4 SMs"):
         job(_GRID_BARRIER, block=1024, grid=9, sms=4).interpret()
+
+
+@pytest.mark.parametrize("wanted", [232, 240])
+def test_setmaxnreg_waits_for_registers_that_are_never_given_up(wanted):
+    body = f"""if (t < 128) PTX("setmaxnreg.dec.sync.aligned.u32 40;" ::);
+        else PTX("setmaxnreg.inc.sync.aligned.u32 {wanted};" ::);
+        __syncthreads(); data[t] = 1;"""
+    greedy = job(body, block=384)
+    greedy.source = greedy.source.replace("void probe", "void __launch_bounds__(384, 1) probe")
+    with pytest.raises(Fault, match="started with 168") if wanted == 240 else nullcontext():
+        assert greedy.interpret()["data"].ravel()[383] == 1
+
+
+def test_variables_keep_their_values_from_one_kernel_to_the_next():
+    twice = kernel(
+        "data[t] = calls; __syncthreads(); if (t == 0) ++calls;",
+        {"data": np.zeros(128, np.int32)},
+        before="__device__ int calls = 5;",
+    )
+    table = re.search(r"// \[\[kernel.*?(?=// ///)", twice.source, re.DOTALL)[0]
+    twice.source = twice.source.replace(table, 2 * table)
+    assert (twice.interpret()["data"] == 6).all()
 
 
 def test_a_try_wait_may_fail_and_the_kernel_go_on():

@@ -1,7 +1,6 @@
 """Asynchronous copies. A load's result is the whole of shared memory, so its layout is checked too."""
 
 import numpy as np
-
 from support.probes.probe import Probe, kernel, random_words
 
 _WORDS = 2048
@@ -67,10 +66,12 @@ def _loads():
         return f"if (t == 0) expect(barrier, {size}); if ({issuer}) {copy} wait(barrier, {phase});"
 
     for index, (shape, box, swizzle, corner, offset) in enumerate(boxes):
-        copy = f"""PTX("cp.async.bulk.tensor.{len(box)}d.shared::cluster.global.{_COMPLETION} [%0], [%1, {_corner(corner)}], [%2];"
+        copy = f"""PTX("cp.async.bulk.tensor.{len(box)}d.shared::cluster.global.{_COMPLETION}"
+            " [%0], [%1, {_corner(corner)}], [%2];"
             :: "r"(shared(tile) + {offset}), "l"(&map{index}), "r"(shared(&barrier)));"""
         cases[_name("load", shape, box, swizzle, corner, offset)] = completing(copy, 2 * np.prod(box))
-    copy = f"""PTX("cp.async.bulk.tensor.2d.shared::cluster.global.{_COMPLETION}.multicast::cluster [%0], [%1, {{8, 2}}], [%2], 3;"
+    copy = f"""PTX("cp.async.bulk.tensor.2d.shared::cluster.global.{_COMPLETION}.multicast::cluster"
+        " [%0], [%1, {{8, 2}}], [%2], 3;"
         :: "r"(shared(tile)), "l"(&map4), "r"(shared(&barrier)));"""
     cases["multicast"] = completing(copy, 2 * 24 * 64, "t == 0 && blockIdx.x == 1")
     copy = f"""PTX("{{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
@@ -116,7 +117,8 @@ def _stores():
         maps.append(_table("out", shape, box, swizzle, 2 * _WORDS * len(maps)))
     for operation, dtype, per_word in [("add", "fp16", 2), ("add", "fp32", 1), ("max", "int32", 1)]:
         cases[f"reduce {operation} {dtype}"] = (
-            f'"cp.reduce.async.bulk.tensor.2d.global.shared::cta.{operation}.bulk_group [%0, {{8, 3}}], [%1];"'
+            f'"cp.reduce.async.bulk.tensor.2d.global.shared::cta.{operation}.bulk_group"'
+            '" [%0, {8, 3}], [%1];"'
             f':: "l"(&map{len(maps)}), "r"(shared(tile))'
         )
         maps.append(_table("out", [16, 40], [8, 16], 0, per_word * _WORDS * len(maps), dtype))

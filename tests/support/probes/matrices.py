@@ -3,8 +3,8 @@
 from itertools import product
 
 import numpy as np
-
 from support.probes.probe import Probe, kernel
+
 from vibegemm.sandbox.interpreter.formats import TYPES
 
 _WORDS = 4096
@@ -44,8 +44,9 @@ def _moves():
     cases = {}
     for count, transposed in product((1, 2, 4), ("", ".trans")):
         form, row = f"sync.aligned.m8n8.x{count}{transposed}.shared.b16", "shared(tile + 4 * (t * 37 % 128))"
-        load = f'PTX("ldmatrix.{form} {_vector(0, count)}, [%{count}];" : {_bound("=r", "d[{}]", count)} : "r"({row}));'
-        store = f'PTX("stmatrix.{form} [%0], {_vector(1, count)};" :: "r"({row}), {_bound("r", "source[128 * {} + t] + t", count)});'
+        loaded, stored = _bound("=r", "d[{}]", count), _bound("r", "source[128 * {} + t] + t", count)
+        load = f'PTX("ldmatrix.{form} {_vector(0, count)}, [%{count}];" : {loaded} : "r"({row}));'
+        store = f'PTX("stmatrix.{form} [%0], {_vector(1, count)};" :: "r"({row}), {stored});'
         cases[f"ldmatrix.{form}"] = "f16", load
         cases[f"stmatrix.{form}"] = (
             "f16",
@@ -66,10 +67,8 @@ def _mma(m, k, result, a, b):
         [_vector(0, sums), _vector(sums, left), _vector(sums + left, right), _vector(0, sums)]
     )
     inputs = _bound("r", "tile[128 * {} + t]", left + right)
-    return opcode, (
-        a,
-        f'{_accumulators(result, sums)} PTX("{opcode} {operands};" : {_bound("+r", "d[{}]", sums)} : {inputs});',
-    )
+    code = f'PTX("{opcode} {operands};" : {_bound("+r", "d[{}]", sums)} : {inputs});'
+    return opcode, (a, _accumulators(result, sums) + code)
 
 
 def _wgmma(
@@ -111,10 +110,12 @@ def _wgmma(
 def _wmma(shape, kind, element, result, layout):
     other = "col" if layout == "row" else "row"
     code = f"""using namespace nvcuda::wmma;
-    fragment<matrix_a, {shape}, {element}, {layout}_major> a; fragment<matrix_b, {shape}, {element}, {other}_major> b;
+    fragment<matrix_a, {shape}, {element}, {layout}_major> a;
+    fragment<matrix_b, {shape}, {element}, {other}_major> b;
     fragment<accumulator, {shape}, {result}> c; fill_fragment(c, 2);
     using Stored = decltype(a)::storage_element_type;
-    load_matrix_sync(a, (Stored*)tile + t / 32 * 32, 64); load_matrix_sync(b, (Stored*)(source + {_KINDS.index(kind) * _WORDS + 64}), 32);
+    load_matrix_sync(a, (Stored*)tile + t / 32 * 32, 64);
+    load_matrix_sync(b, (Stored*)(source + {_KINDS.index(kind) * _WORDS + 64}), 32);
     mma_sync(c, a, b, c); __syncthreads();
     store_matrix_sync(({result}*)(tile + t / 32 * 1024), c, 32, mem_{layout}_major); __syncwarp();
     for (int k = 0; k < 16; ++k) d[k] = tile[t / 32 * 1024 + 32 * k + t % 32];"""

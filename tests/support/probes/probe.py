@@ -4,7 +4,6 @@ import hashlib
 from dataclasses import dataclass, field
 
 import numpy as np
-
 from support.executors import Job
 
 HELPERS = r"""

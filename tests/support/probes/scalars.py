@@ -4,7 +4,6 @@ from itertools import product
 
 import ml_dtypes
 import numpy as np
-
 from support.probes.probe import Probe, kernel, random_words
 
 _EDGES = 32
@@ -163,11 +162,27 @@ _COMPARISONS = [
     ],
     *[
         (f"setp.{name}.f32", "pred", "f32", "f32")
-        for name in "eq ne lt le gt ge equ neu ltu leu gtu geu num nan lt.ftz".split()
+        for name in [
+            "eq",
+            "ne",
+            "lt",
+            "le",
+            "gt",
+            "ge",
+            "equ",
+            "neu",
+            "ltu",
+            "leu",
+            "gtu",
+            "geu",
+            "num",
+            "nan",
+            "lt.ftz",
+        ]
     ],
     *[
         (f"testp.{name}.f32", "pred", "f32")
-        for name in "finite infinite number notanumber normal subnormal".split()
+        for name in ["finite", "infinite", "number", "notanumber", "normal", "subnormal"]
     ],
     ("setp.lt.s32 p, a, 0; setp.hi.xor.u32 p, a, b, !p;", "pred", "u32", "u32"),
     (".reg .pred q; setp.lt.f16x2 q|p, a, b; and.pred p, p, q;", "pred", "f16x2", "f16x2"),

@@ -1,7 +1,6 @@
 """What threads do together: warp collectives, barriers, atomics, clusters, and calls."""
 
 import numpy as np
-
 from support.probes.probe import Probe, kernel, random_words
 
 
@@ -41,16 +40,19 @@ _WARP = {
     **{f"redux {name}": f"return __reduce_{name}_sync(~0u, x);" for name in ("add", "min", "max", "xor")},
     "redux signed, of some lanes": "return t % 2 ? __reduce_min_sync(0xAAAAAAAA, int(x)) : 0;",
     "elect": """u32 lane, chosen;
-        PTX("{ .reg .pred p; elect.sync %0|p, 0xFFFFFFFF; selp.u32 %1, 1, 0, p; }" : "=r"(lane), "=r"(chosen) :);
+        PTX("{ .reg .pred p; elect.sync %0|p, 0xFFFFFFFF; selp.u32 %1, 1, 0, p; }"
+            : "=r"(lane), "=r"(chosen) :);
         return 2 * lane + chosen;""",
-    "lane masks": """u32 a, b; PTX("mov.u32 %0, %%lanemask_lt; mov.u32 %1, %%lanemask_ge;" : "=r"(a), "=r"(b) :);
+    "lane masks": """u32 a, b;
+        PTX("mov.u32 %0, %%lanemask_lt; mov.u32 %1, %%lanemask_ge;" : "=r"(a), "=r"(b) :);
         return a * 3 + b;""",
     "syncwarp in both branches": """__shared__ u32 cells[128]; cells[t] = x;
         if (t % 2) { __syncwarp(); return cells[t - 1]; } __syncwarp(); return cells[t + 1] + 1;""",
 }
 _BLOCK = {
     "syncthreads_count": "return __syncthreads_count(x & 1);",
-    "syncthreads_and, or": "return __syncthreads_and(x) + 2 * __syncthreads_or(t == 77) + 4 * __syncthreads_and(t);",
+    "syncthreads_and, or": """return __syncthreads_and(x) + 2 * __syncthreads_or(t == 77)
+        + 4 * __syncthreads_and(t);""",
     "bar.arrive": """__shared__ u32 cells[64];
         if (t < 64) { cells[t] = x; PTX("bar.arrive 3, 128;" ::); return 0; }
         PTX("bar.sync 3, 128;" ::); return cells[127 - t];""",
@@ -75,10 +77,13 @@ _BLOCK = {
     "atomicCAS loop": _atomic(
         "for (u32 old = 0, seen; (seen = atomicCAS(cell, old, old + x)) != old;) old = seen"
     ),
-    "vector red": """PTX("red.global.add.v2.f32 [%0], {%1, %1};" :: "l"(scratch + x % 8 * 2), "f"(float(x % 9)));
+    "vector red": """PTX("red.global.add.v2.f32 [%0], {%1, %1};"
+            :: "l"(scratch + x % 8 * 2), "f"(float(x % 9)));
         PTX("red.global.add.noftz.f16x2 [%0], %1;" :: "l"(scratch + 16 + x % 8), "r"(0x3C004000));
         __threadfence(); __syncthreads(); return __ldcg(scratch + t % 24);""",
-    "divergent loop": "u32 y = x % 1000 + 1, steps = 0; for (; y != 1; ++steps) y = y % 2 ? 3 * y + 1 : y / 2; return steps;",
+    "divergent loop": """u32 steps = 0;
+        for (u32 y = x % 1000 + 1; y != 1; ++steps) y = y % 2 ? 3 * y + 1 : y / 2;
+        return steps;""",
     "local array": "u32 a[40]; for (int k = 0; k < 40; ++k) a[(k + x) % 40] = k; return a[t % 40];",
     "call": "return mix({x, t}, x % 2 ? source : table).first + mix({t, 1}, table).second;",
     "variables": "return *pointer + constants[x % 3];",
@@ -97,13 +102,15 @@ __device__ __noinline__ Pair mix(Pair pair, const u32* words) {
 }
 """
 _CLUSTER = {
-    "ranks": """u32 a, b, c; PTX("mov.u32 %0, %%cluster_ctarank; mov.u32 %1, %%clusterid.x; mov.u32 %2, %%nclusterid.x;"
+    "ranks": """u32 a, b, c;
+        PTX("mov.u32 %0, %%cluster_ctarank; mov.u32 %1, %%clusterid.x; mov.u32 %2, %%nclusterid.x;"
         : "=r"(a), "=r"(b), "=r"(c) :); return a + 10 * b + 100 * c;""",
     "ld.shared::cluster": """__shared__ u32 cells[64]; u32 y; cells[t] = x; cluster_sync();
         PTX("ld.shared::cluster.u32 %0, [%1];" : "=r"(y) : "r"(in_rank(cells + t, x % 4)));
         cluster_sync(); return y;""",
     "generic store to a peer": """__shared__ u32 cells[64];
-        *(u32*)__cluster_map_shared_rank(cells + t, (blockIdx.x + 1) % 4) = x; cluster_sync(); return cells[t];""",
+        *(u32*)__cluster_map_shared_rank(cells + t, (blockIdx.x + 1) % 4) = x;
+        cluster_sync(); return cells[t];""",
     "st.async": """__shared__ u64 barrier, cells[64]; const int peer = (blockIdx.x + 3) % 4;
         if (t == 0) { initialise(barrier, 1); expect(barrier, 512); } cluster_sync();
         PTX("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
@@ -112,10 +119,12 @@ _CLUSTER = {
     "bulk copy to a peer": """__shared__ u64 barrier; __shared__ alignas(16) u32 from[64], to[64];
         const int peer = blockIdx.x % 4 ^ 1; from[t] = x; fence_proxy();
         if (t == 0) { initialise(barrier, 1); expect(barrier, 256); } cluster_sync();
-        if (t == 0) PTX("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], 256, [%2];"
+        if (t == 0) PTX("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+            " [%0], [%1], 256, [%2];"
             :: "r"(in_rank(to, peer)), "r"(shared(from)), "r"(in_rank(&barrier, peer)));
         wait(barrier, 0); cluster_sync(); return to[t];""",
-    "blocks that wait for later ones": """if (t == 0) { scratch[64 + blockIdx.x] = x; __threadfence(); atomicAdd(scratch, 1);
+    "blocks that wait for later ones": """if (t == 0) {
+          scratch[64 + blockIdx.x] = x; __threadfence(); atomicAdd(scratch, 1);
           while (*(volatile u32*)scratch < gridDim.x) __nanosleep(20); __threadfence(); }
         __syncthreads(); return __ldcg(scratch + 64 + t % 8);""",
 }
