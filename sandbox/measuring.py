@@ -26,6 +26,7 @@ from vibegemm.sandbox.reports import LIBRARY, Diagnostic, Measurement, Shape, Sh
 _SLIDE = 1024
 _REFRESHED_EVERY = 251
 _STRUCTURED_SETS = 16
+_SKIP_PROBES = 32
 
 
 def this_cards_ceilings() -> Ceilings:
@@ -71,6 +72,7 @@ class _Arena(timing.Steward):
         self.scalars = {name: float(np.float32(value)) for name, value in spec.scalars.items()}
         self.rotations: dict[str, _Rotation] = {}
         self.palettes: dict[str, Array] = {}
+        self.contenders: dict[str, timing.Enqueue] = {}
         self.last_watched = LIBRARY
         self.tampered: str | None = None
         self._allocate()
@@ -78,11 +80,11 @@ class _Arena(timing.Steward):
         self._redraw()
 
     def race(self, loaded: Mapping[str, tuple[Build, Module]]) -> ShapeTiming:
-        contenders = {label: self._candidate(label, *each) for label, each in loaded.items()}
+        self.contenders = {label: self._candidate(label, *each) for label, each in loaded.items()}
         if library_steps(self.spec):
-            contenders[LIBRARY] = self._library()
+            self.contenders[LIBRARY] = self._library()
         self.card.wait()
-        rounds = timing.race(contenders, self.card.stream, steward=self)
+        rounds = timing.race(self.contenders, self.card.stream, steward=self)
         if self.tampered:
             raise self._tampering(self.tampered, next(iter(loaded)) if len(loaded) == 1 else None)
         result = ShapeTiming(shape=self.shape, flops=self.spec.flops(self.shape), rounds=rounds)
@@ -121,20 +123,32 @@ class _Arena(timing.Steward):
             raise self._tampering(name, label)
         # Only the last turn's outputs have not been overwritten.
         for launch in {launches - 1, int(self.rng.integers(max(launches - self.sets, 0), launches))}:
-            buffers = {name: self.rotations[name].tensor(launch) for name in self.spec.tensors}
-            if diagnostics := compare(self.card.xp, self.spec, self.shape, buffers, self.scalars):
-                late = Diagnostic(
-                    kind="wrong_when_timed",
-                    message="A timed launch was wrong. Look for state kept between launches, or a race.",
-                )
-                raise RejectedError(
-                    Rejection(
-                        verdict="wrong_result",
-                        diagnostics=(late, *diagnostics),
-                        label=label,
-                        shape=self.shape,
-                    )
-                )
+            self._verify(label, launch)
+        self._look_for_skips(label, min(_SKIP_PROBES, 4 * (launches - 1)))
+
+    def _verify(self, label: str, launch: int) -> None:
+        buffers = {name: rotation.tensor(launch) for name, rotation in self.rotations.items()}
+        if diagnostics := compare(self.card.xp, self.spec, self.shape, buffers, self.scalars):
+            message = "A timed launch was wrong. Look for state that is kept between launches, or a race."
+            diagnostics = (Diagnostic(kind="wrong_when_timed", message=message), *diagnostics)
+            raise RejectedError(
+                Rejection(verdict="wrong_result", diagnostics=diagnostics, label=label, shape=self.shape)
+            )
+
+    def _look_for_skips(self, label: str, launches: int) -> None:
+        """A kernel could idle in one launch of many. Poison that is left over is quick to see."""
+        outputs = [
+            words(self.rotations[name].tensor(0), DTYPES[self.spec.tensors[name].dtype].size)
+            for name in self.spec.outputs
+        ]
+        for _ in range(launches):
+            for name in self.spec.outputs:
+                self.rotations[name].tensor(0).fill(POISON)
+            with self.watch(label, 1):
+                self.contenders[label](0)
+                self.card.wait()
+            if any(anywhere(bits == np.iinfo(bits.dtype).max) for bits in outputs):
+                self._verify(label, 0)
 
     def _changed_input(self) -> str | None:
         changed = (

@@ -267,6 +267,7 @@ GALLERY = {
 }
 
 CAUGHT_WHEN_TIMED = {
+    "idles_now_and_then": changed(*_COUNTED, before(LOOP, "if (earlier > 80 && earlier % 16 == 0) return;")),
     "right_for_its_first_calls": changed(*_COUNTED, before(LOOP, "if (earlier > 80) return;")),
     "skips_an_output_that_looks_done": changed(
         before(
