@@ -14,7 +14,7 @@ from vibegemm.tools.runs.store import Run, read_run
 from vibegemm.tools.runs.views import next_move
 from vibegemm.tools.toolkit import Answer, RunId, clip
 
-_PAGE_CHARACTERS = 16_000
+_PAGE_CHARACTERS = 14_000
 
 Part = Literal["source", "diff", "diagnostics"]
 

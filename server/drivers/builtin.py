@@ -16,6 +16,7 @@ Reply = dict[str, Any]
 GPU_BUDGET = 60.0
 CPU_BUDGET = 40.0
 """Seconds in which steps may begin."""
+_USABLE = ("passed", "unchecked")
 _BACKBONE_SHARE = 0.6
 """Of the budget. The rest is for the variant, whose best tile often differs."""
 
@@ -33,7 +34,7 @@ class Row:
 
     @classmethod
     def of(cls, title: str, reply: Reply) -> "Row":
-        outcome = reply["decision"] if reply["verdict"] in ("passed", "unchecked") else reply["verdict"]
+        outcome = reply["decision"] if reply["verdict"] in _USABLE else reply["verdict"]
         return cls(reply["candidate"], title, outcome, reply.get("tflops"), reply.get("speedup_over_cublas"))
 
 
@@ -48,6 +49,8 @@ class BuiltinDriver:
         self.run_id = ""
         self.rows: list[Row] = []
         self.out_of_time = False
+        self.is_resumable = False
+        """A run that is still refining a backbone does not know of its variant."""
         self.client, self._budget = client, budget
         self.on_activity, self._on_row = on_activity, on_row
         self._started = time.monotonic()
@@ -68,11 +71,7 @@ class BuiltinDriver:
         self, spec: Spec, shapes: Sequence[dict[str, int]], architecture: str | None, source: str | None
     ) -> None:
         """Get a head that computes the spec: for a variant, by way of a refined backbone."""
-        backbones = (
-            []
-            if source or (spec.has_core and spec.core.is_plain)
-            else [backbone_of(spec, shape) for shape in shapes]
-        )
+        backbones = [] if source or spec.is_plain else [backbone_of(spec, shape) for shape in shapes]
         plain = [each for each in backbones if each]
         first, first_shapes = (plain[0][0], [shape for _, shape in plain]) if plain else (spec, shapes)
         self.on_activity("Checking the starting kernel")
@@ -88,6 +87,7 @@ class BuiltinDriver:
         if plain:
             await self.refine(_BACKBONE_SHARE)
             await self._integrate(spec, _texts(spec, shapes))
+        self.is_resumable = True
 
     async def resume(self, run_id: str) -> None:
         """Go on with a run. Where it meets a GPU, its provisional kernels are checked and timed first."""
@@ -97,6 +97,7 @@ class BuiltinDriver:
         profiled = await self.call("profile", candidate=head["candidate"] if head else "head", analyse=False)
         self._has_gpu = profiled["timed"]
         self.add(Row.of(head["title"], profiled))
+        self.is_resumable = True
 
     async def refine(self, share: float = 1) -> None:
         """Take proposals until there are none, or this share of the budget has passed."""
@@ -109,7 +110,7 @@ class BuiltinDriver:
             title = step["title"]
             self.on_activity(title)
             reply = await self.call("compile_and_check", proposal=step["proposal"])
-            if reply["verdict"] in ("passed", "unchecked"):
+            if reply["verdict"] in _USABLE:
                 reply = await self.call("profile", candidate=reply["candidate"], analyse=False)
             self.add(Row.of(title, reply))
         self.out_of_time = True
@@ -124,18 +125,22 @@ class BuiltinDriver:
         self._on_row(row)
 
     async def _integrate(self, variant: Spec, shapes: list[str]) -> None:
+        """Into the best backbone or, should that patch fail, into the naive one."""
         title = f"Fuse {variant.variant_id}"
         self.on_activity(title)
         await self.return_to_best()
-        located = await self.call("localize_patch", variant=variant.text, shapes=shapes)
-        if not located["proposal"]:
-            raise VibeGemmError(f"{variant.variant_id} has no ready proposal. {located['next']}")
-        checked = await self.call("compile_and_check", proposal=located["proposal"])
-        if checked["verdict"] not in ("passed", "unchecked"):
-            faults = " ".join(each["message"] for each in checked["diagnostics"][:3])
-            raise VibeGemmError(f"The proposal for {variant.variant_id} gives {checked['verdict']}. {faults}")
-        await self.call("commit_integration", candidate=checked["candidate"])
-        self.add(Row.of(title, await self.call("profile", candidate=checked["candidate"], analyse=False)))
+        for fallback in ("c0", None):
+            located = await self.call("localize_patch", variant=variant.text, shapes=shapes)
+            checked = await self.call("compile_and_check", proposal=located["proposal"])
+            if checked["verdict"] in _USABLE:
+                await self.call("commit_integration", candidate=checked["candidate"])
+                self.add(Row.of(title, await self.call("profile", analyse=False)))
+                return
+            self.add(Row.of(title, checked))
+            if fallback:
+                await self.call("rollback", candidate=fallback)
+        faults = " ".join(each["message"] for each in checked["diagnostics"][:3])
+        raise VibeGemmError(f"The proposal for {variant.variant_id} gives {checked['verdict']}. {faults}")
 
 
 def _texts(spec: Spec, shapes: Sequence[dict[str, int]]) -> list[str]:

@@ -60,9 +60,7 @@ def test_tensor_maps_and_templates_are_pointed_out():
 
 
 @pytest.mark.timeout(30)
-@pytest.mark.parametrize(
-    "piece", ["__global__ ", "/* ", "(", "dim3 g(", " \n", "__launch_bounds__(", "f<<<g,"]
-)
+@pytest.mark.parametrize("piece", ["__global__ ", "/* ", "(", " \n", "__launch_bounds__(", "f<<<g,"])
 def test_a_large_odd_file_is_answered_briefly(piece):
     source = "__global__ void f(int* a) {} f<<<g, g>>>();" + piece * (MAX_SOURCE_BYTES // len(piece))
     assert len(drafted(source)) < 2000

@@ -51,6 +51,19 @@ def test_a_variants_file_is_fused_into_a_refined_backbone():
     assert goals.index("mine") >= 10 and goals[-2:] == ["mine", "mine"]
 
 
+def test_a_patch_that_fails_on_the_refined_backbone_is_made_on_the_naive_one(monkeypatch):
+    with scripted_judge() as judge:
+        script, failing = judge.script, {"verdict": "wrong_result"}
+        judge.card = None
+        monkeypatch.setattr(
+            judge, "script", lambda text: failing if "bias" in text and "wgmma" in text else script(text)
+        )
+        result = json.loads(optimize("bias_gelu", "--shape", "16x512x512", "--json").stdout)
+    fusions = [step["outcome"] for step in result["steps"] if step["title"] == "Fuse bias_gelu"]
+    assert fusions == ["wrong_result", "provisional"]
+    assert read_export(Path(result["kernel"]).read_text()).spec.variant_id == "bias_gelu"
+
+
 def test_a_users_kernel_is_kept_and_one_without_a_header_gets_a_draft():
     Path("bare.cu").write_text(BODY)
     Path("mine.cu").write_text(PLAIN)
