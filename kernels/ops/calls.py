@@ -1,7 +1,6 @@
 """A call worked out for one set of shapes, strides and dtypes, so that repeating it costs little."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -28,15 +27,6 @@ class Callee(Protocol):
     def run(self, tensors: Tensors, scalars: Sequence[float]) -> Tensors: ...
 
 
-@dataclass(frozen=True)
-class Route:
-    """How a call is served: by a kernel as the tensors lie, or once some have been copied."""
-
-    request: Request | None = None
-    kernel: Kernel | None = None
-    copied: Collection[str] = ()
-
-
 def allocate(layout: Layout, device: torch.device) -> torch.Tensor:
     shape, strides, dtype = layout
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -56,19 +46,18 @@ def prepare(callee: Callee, tensors: Tensors, input_count: int) -> Call:
     device = device_at(place)
     if spec.has_core and binding.dimensions.get(spec.core.k) == 0:
         return _with_zero_operands(callee, binding, place)
-    found = route(callee, binding, named, device)
-    if found.request is None or found.kernel is None:
-        return _through_copies(callee, binding, found.copied, place)
-    direct = _direct(found.request, found.kernel, device, layouts if len(tensors) == input_count else [])
+    route = _route(callee, binding, named, device)
+    if isinstance(route, set):
+        return _through_copies(callee, binding, route, place)
     if len(tensors) == input_count:
-        return direct
-    return _unless_overlapping(
-        callee, named, spec, direct, _through_copies(callee, binding, spec.outputs, place)
-    )
+        return _direct(*route, device, layouts)
+    return _unless_overlapping(callee, binding, named, _direct(*route, device, []), place)
 
 
-def route(callee: Callee, binding: Binding, named: dict[str, torch.Tensor], device: Device) -> Route:
-    """Operands stored the other way round are read so where a kernel can, and copied where none can."""
+def _route(
+    callee: Callee, binding: Binding, named: dict[str, torch.Tensor], device: Device
+) -> tuple[Request, Kernel] | set[str]:
+    """The kernel that takes the tensors as they lie, or else the tensors that must be copied first."""
     spec = binding.spec
     views = {name: binding.view(name, tensor) for name, tensor in named.items()}
     operands = {name for step in spec.steps if step.operation.name == "gemm" for name in step.names}
@@ -78,7 +67,7 @@ def route(callee: Callee, binding: Binding, named: dict[str, torch.Tensor], devi
         if view := binding.view(name, named[name], layout):
             views[name], turned[name] = view, {"layout": layout}
     if copied := {name for name, view in views.items() if view is None}:
-        return Route(copied=copied)
+        return copied
     spec = spec.with_tensors(turned) if turned else spec
     all_views = spec.views(binding.dimensions) | {name: view for name, view in views.items() if view}
     request = Request(spec, binding.dimensions, all_views, device.architecture, device.gpu)
@@ -87,9 +76,9 @@ def route(callee: Callee, binding: Binding, named: dict[str, torch.Tensor], devi
         copied = kernel.must_copy(request)
     except NoKernelError:
         if copied := set(turned) or request.irregular():
-            return Route(copied=copied)
+            return copied
         raise
-    return Route(copied=copied) if copied else Route(request, kernel)
+    return copied or (request, kernel)
 
 
 def _direct(request: Request, kernel: Kernel, device: Device, fresh: Sequence[Layout]) -> Call:
@@ -151,22 +140,21 @@ def _with_zero_operands(callee: Callee, binding: Binding, place: torch.device) -
 
 
 def _unless_overlapping(
-    callee: Callee, named: dict[str, torch.Tensor], spec: Spec, direct: Call, staged: Call
+    callee: Callee, binding: Binding, named: dict[str, torch.Tensor], direct: Call, place: torch.device
 ) -> Call:
     """Results that would overwrite an input while it is being read are written elsewhere first."""
-    position = {name: index for index, name in enumerate(named)}
-    pairs = [
-        (position[output], span(written), position[name], span(read), name in callee.in_place and alike)
-        for output in spec.outputs
-        for written in [named[output]]
-        for name in spec.inputs
-        for read in [named[name]]
-        for alike in [(read.shape, read.stride()) == (written.shape, written.stride())]
-    ]
+    spec = binding.spec
+    staged = _through_copies(callee, binding, spec.outputs, place)
+    pairs = []
+    for writing, output in enumerate(spec.outputs, len(spec.inputs)):
+        for reading, name in enumerate(spec.inputs):
+            written, read = named[output], named[name]
+            alike = (read.shape, read.stride()) == (written.shape, written.stride())
+            pairs.append((writing, span(written), reading, span(read), alike and name in callee.in_place))
 
     def call(tensors: Tensors, addresses: list[int], scalars: Sequence[float]) -> Tensors:
-        for written, written_span, read, read_span, may_coincide in pairs:
-            distance = addresses[written] - addresses[read]
+        for writing, written_span, reading, read_span, may_coincide in pairs:
+            distance = addresses[writing] - addresses[reading]
             if -written_span < distance < read_span and (distance or not may_coincide):
                 return staged(tensors, addresses, scalars)
         return direct(tensors, addresses, scalars)

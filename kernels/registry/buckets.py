@@ -7,7 +7,7 @@ from vibegemm.kernels.family.problem import Problem
 
 _SMALLEST = 8
 _STEP = 64
-_STEPS_AN_OCTAVE = 8
+_STEPS_AN_OCTAVE = 32
 
 
 def power_above(m: int) -> int:
@@ -15,7 +15,7 @@ def power_above(m: int) -> int:
 
 
 def bucket(m: int) -> int:
-    """The largest M that is served like this one: 8, 16, 32, then multiples of 64, then eight an octave."""
+    """The largest M that is served like this one: 8, 16, 32, then multiples of 64, then 32 an octave."""
     power = power_above(m)
     step = min(power, max(_STEP, power // (2 * _STEPS_AN_OCTAVE)))
     return cdiv(m, step) * step

@@ -32,13 +32,13 @@ def kernel(config):
 
 def test_buckets_cover_their_rows_closely():
     for m in range(1, 20000):
-        assert m <= bucket(m) == bucket(bucket(m)) <= max(m + 63, m * 1.125)
+        assert m <= bucket(m) == bucket(bucket(m)) <= max(m + 63, m * 33 / 32)
 
 
 def test_a_varying_m_shares_few_binaries_and_loses_little():
     requests = [request(m) for m in sorted({round(1.07**power) for power in range(144)})]
     chosen = [dispatch(each) for each in requests]
-    assert len({each.source for each in chosen}) <= 30
+    assert len({each.source for each in chosen}) <= len(requests) / 3
     for each, choice in list(zip(requests, chosen, strict=True))[::5]:
         (best,) = shortlist(each.problem, 1)
         assert estimate(choice.config, each.problem) <= 1.15 * estimate(best, each.problem)
