@@ -78,6 +78,10 @@ def start_run(
     check = judge().check(task, text)
     if check.verdict not in ("passed", "unchecked"):
         advice = host_code_advice(text) if check.verdict == "compile_error" else []
+        if check.verdict == "wrong_result":
+            advice = [
+                f"It was given {', '.join(tensor_types(goal.spec))}, row-major. dtype changes the type."
+            ]
         found = "\n".join([*advice, *map(str, check.diagnostics[:8])])
         raise InputError(f"The starting kernel must pass its check, and it gives {check.verdict}.\n{found}")
     blob, name = digest(text.encode()), task.architecture.name

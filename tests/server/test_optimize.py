@@ -51,7 +51,7 @@ def test_a_variants_file_is_fused_into_a_refined_backbone():
     assert goals.index("mine") >= 10 and goals[-2:] == ["mine", "mine"]
 
 
-def test_a_patch_that_fails_on_the_refined_backbone_is_made_on_the_naive_one(monkeypatch):
+def test_a_failed_patch_is_made_on_the_naive_kernel(monkeypatch):
     with scripted_judge() as judge:
         script, failing = judge.script, {"verdict": "wrong_result"}
         judge.card = None
