@@ -86,7 +86,7 @@ def _check_poison(read: Fault, before: Mapping[str, Array], buffers: Mapping[str
     """A read of unwritten shared memory is a fault if a tensor has gained the NaN that it gave."""
     for name, old in before.items():
         new = _top_halves(buffers[name])
-        for word in np.flatnonzero((new != old) & (new & 0x7FFF == POISON >> 16))[:1].tolist():
+        for word in np.flatnonzero((new != old) & (new == POISON >> 16))[:1].tolist():
             message = f"{read.message}, and the value reaches {name} near byte {4 * word}."
             raise Fault(read.kind, message, read.line)
 
@@ -202,9 +202,9 @@ class _Grid:
     def _clusters_per_wave(self) -> int:
         threads = self.cluster_size * self.stride
         granules = self.cluster_size * self.shared_end // self.needs.granule
-        size = (
-            granules * 4 * Engine.CP_ASYNC * threads // WARP + threads * self.program.symbols.sizes["local"]
-        )
+        # Most of it is the time of each reader's last read of each granule.
+        shadow = 4 * granules * Engine.CP_ASYNC * threads // WARP
+        size = shadow + threads * self.program.symbols.sizes["local"]
         return max(1, min(_WAVE_THREADS // threads, _WAVE_BYTES // size))
 
     def _start(self, clusters: range) -> Scheduler:

@@ -51,9 +51,7 @@ class Scheduler:
                 block = min(self._ready, key=lambda block: block.position)
                 self._enter(block, self._ready.pop(block))
             if not self._waiting and not self._resting:
-                for finish in wave.at_end:
-                    finish()
-                wave.shared.check_exits()
+                wave.finish()
                 return True
             # Asynchronous work completes only now, when no thread can go on without it.
             if self._retry() or sum(complete() for complete in wave.when_idle.values()):

@@ -7,7 +7,7 @@ import numpy as np
 
 from vibegemm.sandbox.interpreter.clocks import Clocks, Engine
 from vibegemm.sandbox.interpreter.errors import Fault, ThreadFault
-from vibegemm.sandbox.interpreter.formats import Array, Type
+from vibegemm.sandbox.interpreter.formats import POISON, Array, Type
 from vibegemm.sandbox.interpreter.memory import Region
 from vibegemm.sandbox.interpreter.threads import WARP, Geometry, warps_of
 
@@ -50,8 +50,11 @@ class SharedMemory(Region):
     def __init__(self, geometry: Geometry, clocks: Clocks, end: int, granule: int) -> None:
         """`granule` is the size of the kernel's smallest write, so nothing finer needs a shadow."""
         self.stride = -(-end // 1024) * 1024
-        # All ones are NaN in every floating-point format.
-        super().__init__("shared memory", np.full(geometry.blocks * self.stride, 0xFF, np.uint8))
+        # These two bytes, repeated, are NaN in every floating-point format.
+        super().__init__(
+            "shared memory",
+            np.full(geometry.blocks * self.stride // 2, POISON >> 16, np.uint16).view(np.uint8),
+        )
         self.geometry, self.clocks, self.end = geometry, clocks, end
         self.poisoned: Fault | None = None
         """The first tolerated read of unwritten memory. It is a fault if the value reaches a result."""

@@ -71,6 +71,15 @@ class Wave:
         windows = self.windows if space == "generic" else self.device.windows
         return resolve(windows, addresses, threads, size, alignment or size)
 
+    def finish(self) -> None:
+        """Call it when every thread has exited."""
+        for complete in self.at_end:
+            complete()
+        # These refer back to the wave, and would keep its large arrays until the collector next ran.
+        for held in (self.at_end, self.when_idle, self._states):
+            held.clear()
+        self.shared.check_exits()
+
     def note_poll(self, site: int, *seen: Array) -> None:
         """Threads that poll the same addresses and find the same values give way to the others."""
         poll = hash((site, *(np.ascontiguousarray(each).tobytes() for each in seen)))

@@ -13,7 +13,6 @@ from vibegemm.sandbox.interpreter.threads import WARP, Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
 
 _BARRIERS = 16
-_WHOLE_BLOCK = 0
 
 
 @dataclass
@@ -21,6 +20,7 @@ class _Phase:
     """The warps that have arrived at one barrier since it last opened."""
 
     threads: int
+    """How many take part, or zero for all that have not exited."""
     warps: list[int] = field(default_factory=list)
     known: Array | int = 0
 
@@ -30,6 +30,7 @@ class _NamedBarriers:
         self.wave = wave
         width = wave.geometry.width
         self.phases: dict[tuple[int, int], _Phase] = {}
+        """By block and barrier."""
         self.arriving = np.zeros(width, np.bool_)
         """Threads that are at a barrier, while others of their warp are not yet."""
         self.waiting = np.zeros(width, np.bool_)
@@ -60,18 +61,20 @@ class _NamedBarriers:
         for warp, barrier in zip(warps.tolist(), self.requests[0, warps].tolist(), strict=True):
             fresh.setdefault((warp // warps_per_block, barrier), []).append(warp)
         for key, comers in fresh.items():
-            while comers or key in self.phases:
-                phase = self.phases.get(key) or _Phase(int(self.requests[1, comers[0]]))
-                needed = phase.threads // WARP or alive[key[0]]
-                room = max(needed - len(phase.warps), 0)
-                joining, comers = comers[:room], comers[room:]
-                if joining:
-                    phase.warps += joining
-                    phase.known = np.maximum(phase.known, wave.clocks.known[joining].max(axis=0))
-                self.phases[key] = phase
-                if len(phase.warps) < needed:
-                    break
-                self._open(key)
+            self._admit(key, comers, alive[key[0]])
+
+    def _admit(self, key: tuple[int, int], comers: list[int], alive: int) -> None:
+        """Warps beyond those that a phase needs start the next one."""
+        while comers or key in self.phases:
+            phase = self.phases[key] = self.phases.get(key) or _Phase(int(self.requests[1, comers[0]]))
+            room = max((phase.threads // WARP or alive) - len(phase.warps), 0)
+            joining, comers = comers[:room], comers[room:]
+            if joining:
+                phase.warps += joining
+                phase.known = np.maximum(phase.known, self.wave.clocks.known[joining].max(axis=0))
+            if len(joining) < room:
+                return
+            self._open(key)
 
     def _open(self, key: tuple[int, int]) -> None:
         phase, waiting = self.phases.pop(key), self.waiting.reshape(-1, WARP)
@@ -116,7 +119,7 @@ def _named_barrier(instruction: Instruction) -> Steps:
     instruction.ignore("cta", "aligned", "pred", "u32")
     action, operands = instruction.require(["sync", "arrive", "red"]), instruction.operands
     given = operands[1:-1] if action == "red" else operands
-    barrier, count, *_ = instruction.sources((*given, str(_WHOLE_BLOCK)), "u32")
+    barrier, count, *_ = instruction.sources((*given, "0"), "u32")
 
     def arrive(wave: Wave, lanes: Lanes) -> None:
         wave.state(_NamedBarriers).arrive(lanes, barrier(wave), count(wave), waits=action != "arrive")

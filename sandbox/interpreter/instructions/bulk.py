@@ -174,10 +174,8 @@ def _store_to_peer(instruction: Instruction) -> Run:
     note_write(instruction, "shared", size)
 
     def run(wave: Wave, lanes: Lanes) -> None:
-        positions, values = (
-            wave.shared.locate(lanes.pick(target(wave)), lanes.threads, size, size),
-            gather(wave, lanes, readers),
-        )
+        positions = wave.shared.locate(lanes.pick(target(wave)), lanes.threads, size, size)
+        values = gather(wave, lanes, readers)
         for threads, (barrier, _) in lanes.runs(locate(wave, lanes), lanes.threads // WARP):
             rows = np.searchsorted(lanes.threads, threads)
             _deliver(wave, threads[:1], positions[rows], values[rows], barrier)

@@ -161,6 +161,12 @@ FAULTS = {
         "tile[t] = 0x3C003C00; fence_proxy(); __syncthreads();\nmultiply(d, tile); // here\n"
         "multiplied<0>(d); if (t < «64|32») data[t] = __float_as_uint(d[0]);",
     ),
+    "a store of what nothing wrote": (
+        "uninitialised",
+        "reaches data near byte 1536",
+        "tile[t] = t; «|tile[t + 128] = t;» fence_proxy(); __syncthreads();\n"
+        "if (t == 0) { store(tile, map0); stored(); } // here",
+    ),
     "a tile overwritten under its store": (
         "race",
         "cp.async.bulk.wait_group",
