@@ -1,6 +1,6 @@
 """Which shapes to check beside a task's own: the nearest to some awkward ones that a candidate admits."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from vibegemm.kernels.candidate.header import Header
 from vibegemm.kernels.candidate.plan import scope, unmet_precondition
@@ -25,7 +25,7 @@ INTERPRETED: tuple[Target, ...] = ((259, 263, 139), (3, 21, 1), (17, 39, 651))
 RACE_HUNT: tuple[Target, ...] = ((35, 39, 523), (387, 135, 75))
 """A pipeline that wraps, then a block that takes a second tile."""
 
-INTERPRETER_SMS = 2
+_FEW_SMS = (2, 4, 8, 16, 32, 128)
 _SMALL_FLOPS = 2 * 256**3
 _MOST_INTERPRETED_FLOPS = 2**31
 _MOST_INTERPRETED_BYTES = 2**25
@@ -40,7 +40,7 @@ def refusal(header: Header, spec: Spec, shape: Shape, sms: int) -> str | None:
 
 def on_gpu(task: Task, header: Header, sms: int) -> list[Shape]:
     """The edge shapes come first, since a fault shows there soonest and most clearly."""
-    edges = () if header.preconditions is None else _nearest(task, header, GPU_EDGES, sms)
+    edges = () if header.preconditions is None else _nearest(task, header, GPU_EDGES, [sms])
     return _distinct([*edges, *task.shapes])
 
 
@@ -49,8 +49,13 @@ def on_cpu(task: Task, header: Header, targets: Iterable[Target] = ()) -> list[S
     if header.preconditions is None:
         return _distinct([small for shape in task.shapes for small in stand_in(task.spec, header, shape)])
     own = [shape for shape in task.shapes if task.spec.flops(shape) <= _SMALL_FLOPS]
-    shapes = _distinct([*_nearest(task, header, targets or INTERPRETED, INTERPRETER_SMS), *own])
+    shapes = _distinct([*_nearest(task, header, targets or INTERPRETED, _FEW_SMS), *own])
     return [shape for shape in shapes if _can_interpret(header, task.spec, shape)]
+
+
+def interpreter_sms(header: Header, spec: Spec, shape: Shape) -> int:
+    """As few as the candidate admits at a shape from `on_cpu`, so that its persistent loops wrap."""
+    return next(count for count in _FEW_SMS if refusal(header, spec, shape, count) is None)
 
 
 def stand_in(spec: Spec, header: Header, shape: Shape) -> list[Shape]:
@@ -66,7 +71,7 @@ def stand_in(spec: Spec, header: Header, shape: Shape) -> list[Shape]:
 
 def _can_interpret(header: Header, spec: Spec, shape: Shape) -> bool:
     return (
-        _admits(header, spec, shape, INTERPRETER_SMS)
+        _admits(header, spec, shape, _FEW_SMS)
         and spec.flops(shape) <= _MOST_INTERPRETED_FLOPS
         and spec.traffic(shape) <= _MOST_INTERPRETED_BYTES
     )
@@ -76,15 +81,15 @@ def _distinct(shapes: list[Shape]) -> list[Shape]:
     return [shape for index, shape in enumerate(shapes) if shape not in shapes[:index]]
 
 
-def _admits(header: Header, spec: Spec, shape: Shape, sms: int) -> bool:
+def _admits(header: Header, spec: Spec, shape: Shape, sms: Sequence[int]) -> bool:
     try:
         spec.check_shape(shape)
-        return refusal(header, spec, shape, sms) is None
+        return any(refusal(header, spec, shape, count) is None for count in sms)
     except InputError:
         return False
 
 
-def _nearest(task: Task, header: Header, targets: Iterable[Target], sms: int) -> Iterator[Shape]:
+def _nearest(task: Task, header: Header, targets: Iterable[Target], sms: Sequence[int]) -> Iterator[Shape]:
     """Start from a shape that is admitted, and move one dimension at a time as near as it may go."""
     for target in targets:
         shape = dict(task.shapes[0])
@@ -106,7 +111,7 @@ def _aims(spec: Spec, shape: Shape, target: Target) -> Shape:
         core = spec.core
         for expression, wanted in zip((core.batch, core.m, core.n, core.k), (2, *target), strict=True):
             if factors := sorted(names(expression), key=lambda name: (shape[name], name)):
-                aims |= {name: min(shape[name], 2) for name in factors}
+                aims |= dict.fromkeys(factors, 2)
                 unit = evaluate(expression, {**aims, factors[-1]: 1})
                 aims[factors[-1]] = cdiv(wanted, max(unit, 1))
     return aims

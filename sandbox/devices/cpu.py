@@ -10,7 +10,7 @@ from vibegemm.kernels.candidate.plan import LaunchError
 from vibegemm.kernels.specs import Spec
 from vibegemm.kernels.specs.operations.row import Array
 from vibegemm.sandbox.build import Build
-from vibegemm.sandbox.checks.shapes import INTERPRETER_SMS
+from vibegemm.sandbox.checks.shapes import interpreter_sms
 from vibegemm.sandbox.checks.trials import Effort, Subject, run_trials
 from vibegemm.sandbox.rejection import RejectedError
 from vibegemm.sandbox.reports import Shape, Verdict
@@ -39,7 +39,8 @@ def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds
     """A worker's job: `run_trials`, with `seconds` for each launch."""
     from vibegemm.sandbox import interpreter
 
-    plan = build.plan(spec, shape, INTERPRETER_SMS)
+    sms = interpreter_sms(build.header, spec, shape)
+    plan = build.plan(spec, shape, sms)
     variables: dict[Any, Any] = {}
     too_large = RejectedError.of("unchecked", "too_large", "The launch is too large for the CPU interpreter.")
 
@@ -51,7 +52,7 @@ def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds
                 plan,
                 dict(buffers),
                 scalars,
-                sms=INTERPRETER_SMS,
+                sms=sms,
                 deadline=end,
                 variables=variables,
             )

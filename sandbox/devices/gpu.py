@@ -39,7 +39,7 @@ _REFUSALS = {
     "CUDA_ERROR_INVALID_VALUE": "its block, cluster, shared memory or a tensor map is not valid on this card",
     "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES": "a block needs more registers or memory than an SM has",
     "CUDA_ERROR_INVALID_CLUSTER_SIZE": "the header's cluster is not the one that the kernel declares",
-    "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "a cooperative grid has more blocks than fit on the card at once",
+    "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "a cooperative grid must fit on the card at once",
     "CUDA_ERROR_OUT_OF_MEMORY": "its __device__ variables and stacks do not fit in the card's free memory",
 }
 
