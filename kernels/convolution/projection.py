@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from vibegemm.kernels.expressions import cdiv, evaluate
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import Extension
 from vibegemm.kernels.family.layout import Layout, require
@@ -11,6 +12,10 @@ from vibegemm.kernels.family.product import Product, factor
 from vibegemm.kernels.family.specialists import Specialist
 from vibegemm.kernels.specs import Spec, Step
 
+_TEMPLATE = "convolution/templates/projection.cu.j2"
+_SEAMS_MICROSECONDS = 1.5
+_RESTART_MICROSECONDS = 0.6
+_LONG_SEQUENCE = 64
 _FORM = (
     "a convolution is fused in the form gemm, cast to its operands' dtype, causal_conv, an optional "
     "activation without attributes, and conv_state of the same values where there is a state"
@@ -57,34 +62,47 @@ class Projection(Specialist):
             all(each.layout == "row" for name, each in spec.tensors.items() if name != core.b),
             "of a fused convolution's tensors, only the weight may have the column layout",
         )
-        self.product = Product.of(spec)
+        product = Product.of(spec)
+        # A header that named the output's strides would claim to follow them.
+        folded = tuple(each for each in product.preconditions if not each.startswith(f"{output}."))
+        self.product = replace(product, preconditions=folded)
         self.tokens = factor(spec.tensors[core.a].shape[1])
         self.width = int(spec.tensors[str(self.taps)].shape[1])
 
     def extend(self, config: Config) -> Extension:
         require(not config.fuse_rows, "fuse_rows needs a reduction along the product's rows")
-        template = "convolution/templates/projection.cu.j2"
-        teams = _teams(config)
+        product, teams = self.product, _teams(config)
+        context = {"convolution": self, "teams": teams}
         if teams is None:
-            stored = replace(self.product, output=self.product.output.aligned_copy("projected"))
-            return Extension(stored, template, {"convolution": self, "teams": None})
+            stored = replace(product, output=product.output.aligned_copy("projected"))
+            return Extension(stored, _TEMPLATE, context, passes=(f"4 * {product.m} * {product.n}",))
+        is_hopper = config.mma == "wgmma"
         return Extension(
-            self.product,
-            template,
-            {"convolution": self, "teams": teams},
-            shared_bytes=teams.bytes(config) if config.mma == "wgmma" else 0,
+            product,
+            _TEMPLATE,
+            context,
+            shared_bytes=teams.bytes(config) * is_hopper,
+            # On mma.sync the window takes the place of the operands' fragments.
+            registers=(24 + 8 * self.width) * is_hopper,
+            instructions=self.width + 8,
         )
 
     def space(self, problem: Problem, usual: Iterable[Config]) -> Iterator[Config]:
-        return (replace(config, store="direct", defer_store=False) for config in usual)
+        for config in usual:
+            yield replace(config, store="direct", defer_store=False)
+            if evaluate(self.tokens, problem.values) < _LONG_SEQUENCE:
+                yield replace(config, store="tma" if config.mma == "wgmma" else "staged")
 
     def estimate(self, layout: Layout, problem: Problem, usual: float) -> float:
-        config, elements = layout.config, problem.m * problem.n
-        if _teams(config) is None:
-            return usual + 2 + 4 * elements / 2.5e6
-        seams = problem.m > config.tile_m
-        hidden = config.schedule == "pingpong" or config.blocks_per_sm > 1
-        return usual + 1.5 * seams + elements / problem.sms / (1e5 if hidden else 1.6e4)
+        config, teams = layout.config, _teams(layout.config)
+        if teams is None:
+            return usual
+        tokens = max(1, evaluate(self.tokens, problem.values))
+        # A thread waits for the state of each sequence that starts in its rows, one after another.
+        own_rows = config.tile_m * config.tile_n / (4 * 32 * teams.count * teams.warps)
+        waves = cdiv(cdiv(problem.m, config.tile_m) * cdiv(problem.n, config.tile_n), problem.sms)
+        has_seams = problem.m > config.tile_m and config.tile_m % tokens != 0
+        return usual + _RESTART_MICROSECONDS * waves * own_rows / tokens + _SEAMS_MICROSECONDS * has_seams
 
 
 def _is_activation(step: Step, operand: str) -> bool:
@@ -92,17 +110,12 @@ def _is_activation(step: Step, operand: str) -> bool:
 
 
 def _teams(config: Config) -> Teams | None:
-    """None where the product goes to a workspace, and a second kernel convolves it.
+    """None where the product is stored, and a second kernel convolves it.
 
-    That is so where no block holds a whole tile of sums, and where a configuration asks for its own store.
+    That is so where no block holds a whole tile of sums, and where the configuration has a store of its own.
     """
-    if (
-        config.mma == "scalar"
-        or config.swap
-        or config.splits > 1
-        or config.stream_k
-        or config.store != "direct"
-    ):
+    shares_tiles = config.splits > 1 or config.stream_k
+    if config.mma == "scalar" or config.swap or shares_tiles or config.store != "direct":
         return None
     if config.mma == "wgmma":
         count = 2 if config.schedule == "pingpong" else 1

@@ -14,7 +14,7 @@ from vibegemm.kernels.family.specialists import Specialist
 from vibegemm.kernels.specs import Spec
 
 _STATIC_SHARED_BYTES = 48 * 1024
-_MOST_LOADS = 40
+_MOST_LOADS = 48
 """That a thread has in flight, each in a register."""
 
 # Tokens, channels and runs of tokens.
@@ -25,7 +25,7 @@ class ConvolutionLayout(Layout):
     """A block takes `tile_m` tokens of `tile_n` channels. A thread takes one of `warps_m` runs of a channel."""
 
     template = "convolution/templates/standalone.cu.j2"
-    uses = frozenset({"tile_m", "tile_n", "warps_m", "dependent_launch"})
+    uses = frozenset({"tile_m", "tile_n", "warps_m", "load", "blocks_per_sm", "dependent_launch"})
 
     def check(self) -> None:
         config, width = self.config, int(self.product.k)

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Iterable
 
-from vibegemm.kernels.cost import ampere, hopper_space
+from vibegemm.kernels.cost import ampere_space, hopper_space
 from vibegemm.kernels.cost.model import estimate
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.feasibility import lay_out
@@ -12,7 +12,7 @@ from vibegemm.kernels.family.problem import Problem
 from vibegemm.kernels.family.specialists import specialist_of
 
 _SPACES: dict[str, Callable[[Problem], Iterable[Config]]] = {
-    **dict.fromkeys(("sm75", "sm80", "sm86", "sm89", "sm90"), ampere.space),
+    **dict.fromkeys(("sm75", "sm80", "sm86", "sm89", "sm90"), ampere_space.space),
     "sm90a": hopper_space.space,
 }
 

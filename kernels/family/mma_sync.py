@@ -1,5 +1,6 @@
 """The layout of the mma.sync backbone, which serves Turing, Ampere and Ada, and runs on Hopper."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from vibegemm.kernels.expressions import cdiv
@@ -13,13 +14,19 @@ _WORKING_REGISTERS = 32
 class MmaSyncLayout(TiledLayout):
     template = "family/templates/mma_sync.cu.j2"
     uses = frozenset(
-        {"mma", "load", "ldmatrix", "swizzle", "stages", "overlap_mma", "store", "l2_promotion", "repack"}
+        {"mma", "load", "ldmatrix", "swizzle", "stages", "overlap_mma", "store", "l2_promotion"}
         | {"tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "blocks_per_sm"}
-        | {"persistent", "band", "splits", "reduction", "stream_k", "dependent_launch"}
+        | {"persistent", "band", "splits", "reduction", "stream_k", "dependent_launch", "repack", "repacked"}
+        | {"fuse_rows"}
     )
 
     def check(self) -> None:
         super().check()
+        if self.config.load == "cp_async":
+            # Copying part of a chunk would cost every copy five more instructions. Repacking pads the last one.
+            whole = (f"{each.matrix.columns} % 8 == 0" for each in self.operands if not each.is_copied)
+            preconditions = dict.fromkeys([*self.extension.preconditions, *whole])
+            self.extension = replace(self.extension, preconditions=tuple(preconditions))
         self._check_instructions()
         self._check_tile()
         self.check_shared_memory()

@@ -10,12 +10,14 @@ from vibegemm.kernels.specs.operations.elementwise import round_to
 from vibegemm.kernels.specs.operations.row import Array, Attributes, Operation, Settings, Value
 from vibegemm.kernels.specs.sizes import Shape, Size, combine, product, same, same_shape, show
 
+Mode = Literal["fma", "separate", "bf16"]
+
 MAX_WIDTH = 8
 _FP32 = DTYPES["fp32"]
 
 
 class _Rounding(Attributes):
-    mode: Literal["fma", "separate", "bf16"] = "fma"
+    mode: Mode = "fma"
 
 
 def check_width(width: Size) -> int:
@@ -53,7 +55,9 @@ def _w_gradient_type(inputs: Sequence[Value], _: Settings) -> Value:
         raise InputError(
             f"{show(inputs[0].shape)} is no gradient of a convolution of {show(inputs[1].shape)}."
         )
-    return Value((channels, combine("{} - {} + 1", length, tokens)))
+    # The width is a plain number, even where the two lengths are expressions.
+    width = combine("{} - {} + 1", length, tokens)
+    return Value((channels, next((each for each in range(1, MAX_WIDTH + 1) if same(each, width)), width)))
 
 
 def _causal_type(inputs: Sequence[Value], _: Settings) -> Value:
