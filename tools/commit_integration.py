@@ -44,7 +44,7 @@ def commit_integration(
             raise InputError(f"{chosen.id} integrates no variant. Call localize_patch, and submit its patch.")
         if chosen.step.chosen is None and chosen.parent is not run.head:
             raise InputError(
-                f"The parent of {chosen.id} is stale: the head is now {run.head.id}. Call localize_patch again."
+                f"The parent of {chosen.id} is stale: the head is {run.head.id}. Call localize_patch again."
             )
         step = run.deciding_step(chosen)
         localisation = Localisation.model_validate_json(run.ledger.load(chosen.step.opened.localisation))

@@ -198,9 +198,7 @@ def _configuration(run: Run, goal: Goal) -> Config:
     def feasible(configs: list[Config]) -> list[Config]:
         return [each for each in configs if not any(obstacle(each, problem) for problem in posed)]
 
-    near = (
-        [each for forms in _forms(run.head.config) for each in feasible(forms)[:1]] if run.head.config else []
-    )
+    near = [each for forms in _forms(run.head.config) for each in feasible(forms)] if run.head.config else []
     return min(near or feasible([*shortlist(posed[0], _FALLBACKS), Config()]), key=cost)
 
 
@@ -234,7 +232,7 @@ def _foreign_offer(run: Run, goal: Goal, config: Config) -> _Offer:
     if patch is None:
         advice = "No patch can be generated for this kernel. `example` is the family's own for the variant."
         return _Offer(example=render(config, spec, run.architecture), advice=advice, fixed_text=fixed)
-    if patch.call is None:
+    if patch.missing_call is None:
         return _Offer(proposal=patch.source, fixed_text=fixed)
-    advice = f"`example` is the head with all of the patch but its calls. {patch.call} Submit that as a diff of it."
+    advice = f"`example` has all of the patch but its calls. {patch.missing_call} Submit a diff of it."
     return _Offer(example=patch.source, advice=advice, fixed_text=fixed)

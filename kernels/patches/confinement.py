@@ -98,7 +98,8 @@ def require_confined(backbone: str, candidate: str, proposed: str) -> None:
     )
     raise InputError(
         f"The candidate changes the backbone outside what localisation opened, at line {number}: "
-        f"{line.strip()[:100]!r}. Undo that and submit again; once the variant is committed, any line may change."
+        f"{line.strip()[:100]!r}. "
+        "Undo that and submit again. Once the variant is committed, any line may change."
     )
 
 
@@ -111,7 +112,7 @@ class Claim:
 
 
 def stages(backbone: str, candidate: str, claims: Sequence[Claim]) -> list[str]:
-    """The text after each group's patch, the last being the candidate. Raises `InputError` if one has none."""
+    """The text after each group's patch, which ends as the candidate. A group must have one."""
     old, new = backbone.split("\n"), candidate.split("\n")
     places = {
         index: region.name

@@ -10,6 +10,7 @@ from vibegemm.kernels.patches.indices import Position
 from vibegemm.kernels.patches.memory import Buffer
 from vibegemm.kernels.patches.statements import Emitter, Function, Reduction
 from vibegemm.kernels.specs import Step
+from vibegemm.kernels.specs.model import SIXTEEN_BIT
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,25 @@ class Load:
         return is_float and self.is_contiguous and self.stored[-1].counts("n") and self._period(2) != 1
 
     @property
+    def sharing(self) -> int:
+        """How many adjacent columns read one element, if it `is_contiguous`."""
+        return self.stored[-1].divisor or 1
+
+    @property
+    def can_widen(self) -> bool:
+        """Whether it differs by row, and 16 bytes of it serve a run of columns."""
+        if not (self.by_row and self.is_contiguous and self.buffer.dtype.name in SIXTEEN_BIT):
+            return False
+        period = self._period(8 * self.sharing)
+        return period != 1 and (period is not None or self.sharing == 1)
+
+    @property
     def is_shared(self) -> bool:
         """Whether an even column and the next read the same element."""
         return all(index.divisor and index.divisor % 2 == 0 for index in self._by_column)
 
     def _period(self, multiple: int) -> int | None:
-        """The columns after which it repeats: None if never, and 1 if not at a known multiple of `multiple`."""
+        """The columns after which it repeats: None if never, and 1 unless a known multiple of this."""
         if any(index.modulus is None for index in self._by_column):
             return None
         periods = [
@@ -56,6 +70,11 @@ class Load:
             for index in self._by_column
         ]
         return math.lcm(*periods) if all(period % multiple == 0 for period in periods) else 1
+
+    def share(self, tile_columns: int) -> float:
+        """Of a tile's columns, that read elements of their own."""
+        own = max(1, tile_columns // 4)
+        return self.distinct_columns(own, interleaved=True) / own / (2 if self.is_shared else 1)
 
     def distinct_columns(self, own_columns: int, *, interleaved: bool) -> int:
         """How many of a thread's columns read elements of their own. It has 2 of every 8 if `interleaved`."""
@@ -89,7 +108,7 @@ class Epilogue(Emitter):
         if name in self._functions:
             return f"{self._functions[name].name}(r, c)"
         if name in self.program.sums:
-            return f"sum_of({[step.output for step in self.program.products].index(name)}, r, c)"
+            return f"sum_of({self.program.sums.index(name)}, r, c)"
         if name in self._fusion.row_reductions:
             return f"{self._reduction(name).name}[r]"
         if name not in self._readable:
@@ -113,7 +132,8 @@ class Epilogue(Emitter):
         if rope.output not in self._fusion.positions:
             return super().pair(rope, position)
         # Of every 8 columns a thread has 2, so those half a span apart are an eighth of a span apart in `c`.
-        distance = max(1, int(pair_span(rope, self.program.shape(rope.output))) // 8)
+        span = int(pair_span(rope, self.program.shape(rope.output)))
+        distance = max(1, min(span, self._fusion.reach.fold_width or span) // 8)
         function = self.function_of(rope.names[0]).name
         own = self.declare(rope.names[0], f"{function}(r, c)")
         return own, self.declare("partner", f"{function}(r, c ^ {distance})"), f"(c & {distance}) == 0"

@@ -1,160 +1,129 @@
 """A scalar patch for a kernel from outside the family: the naive kernel's epilogue, as a function to call."""
 
-import json
 import re
-import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 from vibegemm.kernels.architectures import Architecture
 from vibegemm.kernels.candidate.header import header_span, parse_header
-from vibegemm.kernels.candidate.regions import find_regions
+from vibegemm.kernels.candidate.regions import Region, find_regions
 from vibegemm.kernels.family.config import Config
-from vibegemm.kernels.family.product import factor
 from vibegemm.kernels.family.render import render
 from vibegemm.kernels.patches.confinement import KERNEL
-from vibegemm.kernels.patches.variant import variant_of
+from vibegemm.kernels.patches.foreign_header import patched_header
+from vibegemm.kernels.patches.variant import Variant, variant_of
 from vibegemm.kernels.specs import Spec
 
+_NARROW = r"(?:__half|half|__nv_bfloat16|nv_bfloat16)"
 _CONVERSION = re.compile(
-    r"(?:__float2(?:half|bfloat16)(?:_rn)?|static_cast<\w+>|__half|half|__nv_bfloat16|\(\w+\))\s*(?=\(.*\)$)|\(\w*(?:half|bfloat16)\)"
+    rf"^(?:__float2(?:half|bfloat16)(?:_rn)?|static_cast<{_NARROW}>|\(?{_NARROW}\b\)?)\s*"
 )
+_ROW_AND_COLUMN = re.compile(r"([^+?]+?|\([^?]+\)) \* \w+ \+ ([^*?]+)")
+_PLAIN_TYPES = {"i64": "long long", "u32": "unsigned"}
 
 
 @dataclass(frozen=True)
 class ScalarPatch:
     source: str
-    call: str | None
-    """What is left for the agent to do, if the kernel's stores could not be found."""
+    missing_call: str | None
+    """What is left for the agent to do, where the kernel's stores are not plain assignments."""
 
 
 def scalar_patch(source: str, plain: Spec, spec: Spec, architecture: Architecture) -> ScalarPatch | None:
-    """None where the variant needs more than one sum at a time, or the epilogue is not in a kernel's body."""
+    """None if the variant needs another product than the kernel's, or the epilogue is in no kernel."""
     variant = variant_of(spec, Config())
-    epilogue = next((each for each in reversed(find_regions(source)) if each.name == "epilogue"), None)
-    if epilogue is None or not plain.is_plain or not _same_product(plain, spec):
+    site = _site(source, plain)
+    if site is None or not _has_same_product(plain, variant):
         return None
-    start = sum(len(line) + 1 for line in source.split("\n")[: epilogue.first_line - 1])
-    kernel = next((each for each in reversed(list(KERNEL.finditer(source, 0, start)))), None)
-    header = parse_header(source).model_dump(exclude_defaults=True, mode="json")
-    table = next((each for each in header["kernel"] if kernel and each["name"] == kernel["name"]), None)
-    if kernel is None or table is None or re.search(r"^}", source[kernel.end() : start], re.MULTILINE):
-        return None
-
+    epilogue, start, kernel, pointer = site
     naive = render(Config(), spec, architecture)
     parts = {region.name: region.text for region in find_regions(naive)}
-    names = [re.findall(r"\w+", each)[-1] for each in kernel["parameters"].split(",")]
-    pointer = dict(zip(table["args"], names, strict=False)).get(plain.outputs[0], "?")
-    signature = variant.code(Config())[0].signature
-    extra = {"int fused_M": plain.core.m, "int fused_N": plain.core.n}
-    declared = [*extra, *signature.parameters]
-    passed = ", ".join(each.split()[-1] for each in declared)
-    body, count = _with_calls(epilogue.text, pointer, passed)
-    inner = ", ".join(["float sum", "int row", "int column", "int M", "int N", *signature.parameters])
-    function = f"__device__ __forceinline__ void store({inner}) {{\n{parts['epilogue']}\n}}"
-    call = None
-    if not count:
-        call = f"Replace the stores of the epilogue by fused::store(sum, row, column, {passed}) for each FP32 sum."
-        if len(variant.stores) == 1 and variant.stores[0].is_matrix and not variant.around.after:
-            computing, _, storing = parts["epilogue"].rpartition("\n")
-            function = f"__device__ __forceinline__ float value({inner}) {{\n{computing}\n  return {re.findall(r'get_[A-Za-z0-9_]+', storing)[0]}(0, 0);\n}}"
-            call = f"In the epilogue, put each FP32 sum through fused::value(sum, row, column, {passed})."
+    fused, writes = variant.code(Config())
+    parameters = dict(zip(fused.signature.parameters, fused.signature.arguments, strict=True))
 
-    table["args"] += extra.values()
-    renamed = _renamed(header, plain, spec)
-    patched = _with_variant(renamed, table["name"], signature.arguments, naive)
-    prelude = naive[header_span(naive)[1] : naive.index("// region helpers")].strip()
-    includes, _, aliases = prelude.partition("\n\n")
-    helpers = f"{includes}\nnamespace fused {{\n{aliases}\n\n{parts['helpers']}\n\n{function}\n}}  // namespace fused"
-    parameters = ",\n    ".join(
-        ["", *(each.replace("i64", "long long").replace("u32", "unsigned") for each in declared)]
-    )
-    appended = (
-        f"\nnamespace fused {{\n{parts['appended_kernels']}\n}}  // namespace fused\n"
-        if parts["appended_kernels"].strip()
-        else ""
-    )
-    first, last = header_span(source)
-    opening = source.rfind("\n", 0, kernel.start()) + 1
+    store = re.compile(rf"\b{pointer}\[(?P<index>[^;=]+)\]\s*=(?!=)\s*(?P<value>[^;]+);")
+    stores_plainly = store.search(epilogue.text) is not None
+    keeps_store = not stores_plainly and _is_elementwise(plain, variant)
+    body = parts["epilogue"]
+    if keeps_store:
+        body = f"{body[: body.rindex('  store_elements')]}  return {writes[0].function.name}(0, 0);"
+        # The kernel's own store knows nothing of the strides that these would bring into the header.
+        parameters = {each: argument for each, argument in parameters.items() if each.split()[-1] in body}
+    head = ",\n    ".join(["float sum, int row, int column, int M, int N", *parameters])
+    function = f"{'float value' if keeps_store else 'void store'}({head}) {{\n{body}\n}}"
+    sizes = {"int fused_M": str(variant.program.m), "int fused_N": str(variant.program.n)}
+    passed = ", ".join(each.split()[-1] for each in sizes | parameters)
+    declared = (re.sub("^(i64|u32)", lambda word: _PLAIN_TYPES[word[0]], each) for each in sizes | parameters)
+    opening = _start_of_definition(source, kernel.start())
     edits = [
-        (first, last, _as_comment(patched)),
-        (opening, opening, f"{helpers}\n\n"),
-        (kernel.end("parameters"), kernel.end("parameters"), parameters),
-        (start, start + len(epilogue.text), body),
-        (len(source), len(source), appended),
+        (
+            *header_span(source),
+            patched_header(source, kernel["name"], [*(sizes | parameters).values()], plain, variant, naive),
+        ),
+        (opening, opening, _helpers(naive, parts["helpers"], function)),
+        (kernel.end("parameters"), kernel.end("parameters"), "".join(f",\n    {each}" for each in declared)),
+        (start, start + len(epilogue.text), store.sub(lambda found: _call(found, passed), epilogue.text)),
+        (len(source), len(source), _in_namespace(parts["appended_kernels"])),
     ]
     for begin, end, text in sorted(edits, reverse=True):
         source = source[:begin] + text + source[end:]
-    return ScalarPatch(source, call)
+    if stores_plainly:
+        return ScalarPatch(source, None)
+    use = "put each FP32 sum through fused::value" if keeps_store else "store each FP32 sum with fused::store"
+    return ScalarPatch(source, f"In the epilogue, {use}(sum, row, column, {passed}).")
 
 
-def _same_product(plain: Spec, spec: Spec) -> bool:
-    program = variant_of(spec, Config()).program
-    if len(program.products) > 1 or program.computed_operands or {plain.core.batch, spec.core.batch} != {"1"}:
+def _helpers(naive: str, helpers: str, function: str) -> str:
+    prelude = naive[header_span(naive)[1] : naive.index("// region helpers")]
+    includes, _, aliases = prelude.strip().partition("\n\n")
+    return includes + "\n" + _in_namespace(f"{aliases}\n\n{helpers}\n\n__device__ __forceinline__ {function}")
+
+
+def _in_namespace(code: str) -> str:
+    """The kernel's own names may be any of ours."""
+    return f"\nnamespace fused {{\n{code}\n}}  // namespace fused\n\n" if code.strip() else ""
+
+
+def _site(source: str, plain: Spec) -> tuple[Region, int, re.Match[str], str] | None:
+    """The epilogue, its offset, the kernel that it is in, and that kernel's name for the output."""
+    epilogue = {region.name: region for region in find_regions(source)}.get("epilogue")
+    if epilogue is None:
+        return None
+    start = sum(len(line) + 1 for line in source.split("\n")[: epilogue.first_line - 1])
+    tables = {table.name: table for table in parse_header(source).kernel}
+    for kernel in list(KERNEL.finditer(source, 0, start))[-1:]:
+        if kernel["name"] in tables and "\n}" not in source[kernel.end() : start]:
+            names = re.findall(r"(\w+)\s*(?:,|$)", re.sub(r"//.*", "", kernel["parameters"]).strip())
+            pointers = dict(zip(tables[kernel["name"]].args, names, strict=False))
+            return epilogue, start, kernel, pointers.get(plain.outputs[0], plain.outputs[0])
+    return None
+
+
+def _start_of_definition(source: str, within: int) -> int:
+    """Just after whatever ends before it."""
+    ends = re.finditer(r"(?:[;}]\s*(?://.*)?|^#.*|^//.*)\n", source[:within], re.MULTILINE)
+    return max((each.end() for each in ends), default=0)
+
+
+def _has_same_product(plain: Spec, variant: Variant) -> bool:
+    program = variant.program
+    if not plain.is_plain or plain.core.batch != "1" or program.batch != 1:
         return False
-    pairs = zip((plain.core.a, plain.core.b), program.products[0].names, strict=True)
-    tensors = [(plain.tensors[old], spec.tensors[new]) for old, new in pairs]
+    if len(program.products) > 1 or variant.fusion.computed_operands:
+        return False
+    pairs = zip((plain.core.a, plain.core.b), program.operands, strict=False)
+    tensors = [(plain.tensors[old], program.spec.tensors[new]) for old, new in pairs]
     return all((old.dtype, old.layout) == (new.dtype, new.layout) for old, new in tensors)
 
 
-def _with_calls(text: str, pointer: str, passed: str) -> tuple[str, int]:
-    """Turn each `pointer[index] = conversion(sum);` into a call, for a kernel that stores dense rows."""
-
-    def call(store: re.Match[str]) -> str:
-        total = (
-            _CONVERSION.sub("", store["value"].strip(), count=1)
-            if _CONVERSION.match(store["value"].strip())
-            else store["value"]
-        )
-        index = store["index"]
-        split = re.fullmatch(r"([^+?]+?|\([^?]+\)) \* \w+ \+ ([^*?]+)", index)
-        row, column = split.groups() if split else (f"({index}) / fused_N", f"({index}) % fused_N")
-        return f"fused::store({total}, {row}, {column}, {passed});"
-
-    return re.subn(rf"\b{re.escape(pointer)}\[(?P<index>[^;=]+)\]\s*=(?!=)\s*(?P<value>[^;]+);", call, text)
+def _is_elementwise(plain: Spec, variant: Variant) -> bool:
+    """Whether its one output takes the place of the plain product's."""
+    first, *others = variant.stores
+    return not others and first.is_matrix and first.buffer.dtype.name == plain.tensors[plain.outputs[0]].dtype
 
 
-def _renamed(header: dict[str, Any], plain: Spec, spec: Spec) -> dict[str, Any]:
-    """The plain GEMM's header in the variant's names."""
-    old, new = plain.core, spec.core
-    operands = variant_of(spec, Config()).program.products[0].names
-    names = dict(zip((old.a, old.b, old.output), (*operands, spec.outputs[0]), strict=True))
-    names |= {before: factor(after) for before, after in ((old.m, new.m), (old.n, new.n), (old.k, new.k))}
-
-    def rename(item: Any, key: str = "") -> Any:
-        if isinstance(item, dict):
-            return {each: rename(value, each) for each, value in item.items()}
-        if isinstance(item, list):
-            return [rename(each) for each in item]
-        if isinstance(item, str) and key != "name":
-            return re.sub(r"(?<![.\w])[A-Za-z]\w*", lambda word: names.get(word[0], word[0]), item)
-        return item
-
-    return dict(rename(header))
-
-
-def _with_variant(header: dict[str, Any], kernel: str, arguments: list[str], naive: str) -> dict[str, Any]:
-    """With the arguments, workspaces and kernels that the naive form of the variant has."""
-    theirs = parse_header(naive).model_dump(exclude_defaults=True, mode="json")
-    for table in header["kernel"]:
-        table["args"] += arguments if table["name"] == kernel else []
-    at = [table["name"] for table in theirs["kernel"]].index("gemm")
-    kernels = [*theirs["kernel"][:at], *header["kernel"], *theirs["kernel"][at + 1 :]]
-    return {
-        **header,
-        "workspace": [*header.get("workspace", ()), *theirs.get("workspace", ())],
-        "kernel": kernels,
-    }
-
-
-def _as_comment(header: dict[str, Any]) -> str:
-    def keys(table: dict[str, Any]) -> list[str]:
-        return [f"{key} = {json.dumps(value)}" for key, value in table.items()]
-
-    arrays = {name: header.pop(name, ()) for name in ("workspace", "tensor_map", "kernel")}
-    constants = header.pop("constants", {})
-    lines = [*keys(header), *(["[constants]", *keys(constants)] if constants else [])]
-    lines += [
-        line for name, tables in arrays.items() for table in tables for line in (f"[[{name}]]", *keys(table))
-    ]
-    return textwrap.indent("\n".join(["/// launch", *lines, "///"]), "// ")
+def _call(store: re.Match[str], passed: str) -> str:
+    """In place of `output[index] = conversion(sum);`."""
+    total, index = _CONVERSION.sub("", store["value"]), store["index"]
+    split = _ROW_AND_COLUMN.fullmatch(index)
+    row, column = split.groups() if split else (f"({index}) / fused_N", f"({index}) % fused_N")
+    return f"fused::store({total}, {row}, {column}, {passed});"

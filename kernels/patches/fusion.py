@@ -1,118 +1,41 @@
 """Which of a spec's operations a GEMM kernel takes on, and which are left to kernels before and after it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 
-from vibegemm.kernels.family.extension import InfeasibleError
 from vibegemm.kernels.patches import indices
-from vibegemm.kernels.patches.indices import BATCH, COLUMN, ROW, Position
-from vibegemm.kernels.specs import Op, Spec, Step, graph
-from vibegemm.kernels.specs.operations import Value
-from vibegemm.kernels.specs.sizes import Shape, combine, same_shape, squeeze
-
-MAX_PRODUCTS = 4
+from vibegemm.kernels.patches.indices import COLUMN, Position
+from vibegemm.kernels.patches.program import Program
+from vibegemm.kernels.specs import Step, graph
+from vibegemm.kernels.specs.sizes import Shape, same_shape, squeeze
 
 
 @dataclass(frozen=True)
 class Reach:
-    """What an epilogue can see beyond single elements."""
+    """What a configuration can do beyond work on single elements."""
 
     rows: bool = False
     """Whether it can reduce a whole row."""
     pair_spans: frozenset[int] = frozenset()
     """The widths within which a thread holds both elements of a RoPE pair: 2 for adjacent ones."""
-
-
-class Program:
-    """A spec's simple operations, with the scales of operands moved behind the product."""
-
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        steps = {step.output: step for step in spec.primitives}
-        for step in spec.primitives:
-            if step.operation.kind in ("special", "product") and step.operation.name != "gemm":
-                raise InfeasibleError(f"no patch is known for the operation {step.operation.name}")
-            if step.operation.name == "gemm":
-                _move_scales(spec, steps, step)
-        self.steps = {step.output: step for step in graph.needed(steps, spec.outputs)}
-        self.values: Mapping[str, Value] = graph.infer(self.steps.values(), spec.values)
-        self.products = [step for step in self.steps.values() if step.operation.name == "gemm"]
-        self._check_products()
-
-    def _check_products(self) -> None:
-        if not self.products:
-            raise InfeasibleError("the spec has no gemm operation")
-        if len(self.products) > MAX_PRODUCTS:
-            raise InfeasibleError(f"one kernel computes at most {MAX_PRODUCTS} products")
-        a, b = self.products[0].names
-        for step in self.products:
-            is_paired = step.names[0] == a and same_shape(self.shape(step.names[1]), self.shape(b))
-            if not is_paired or any(self.upstream(name) & self.sums for name in step.names):
-                raise InfeasibleError(
-                    f"{step.place} is a second GEMM. Products of one kernel share their first operand and "
-                    "their shape, so make two specs of this one"
-                )
-
-    @cached_property
-    def sums(self) -> frozenset[str]:
-        return frozenset(step.output for step in self.products)
-
-    @cached_property
-    def computed_operands(self) -> tuple[str, ...]:
-        operands = dict.fromkeys(name for step in self.products for name in step.names)
-        return tuple(name for name in operands if name in self.steps)
-
-    @cached_property
-    def origin(self) -> tuple[Position, Shape]:
-        """A product as batches of matrices: an element's position, and the shape."""
-        core = self.spec.core
-        return (BATCH, ROW, COLUMN), tuple(combine(size) for size in (core.batch, core.m, core.n))
-
-    def shape(self, name: str) -> Shape:
-        return self.values[name].shape
-
-    def upstream(self, name: str) -> set[str]:
-        """The results that a value needs, itself among them."""
-        return {step.output for step in graph.needed(self.steps, [name])}
-
-
-def _move_scales(spec: Spec, steps: dict[str, Step], product: Step) -> None:
-    """A factor that is constant along K costs nothing in the epilogue, and is not rounded there."""
-    for side, operand in enumerate(product.names):
-        scaling = steps.get(operand)
-        if scaling is None or scaling.operation.name not in ("mul", "div"):
-            continue
-        for matrix, scale in (scaling.inputs, scaling.inputs[::-1])[: 1 + (scaling.operation.name == "mul")]:
-            shape = spec.values[scale].shape if isinstance(scale, str) else ()
-            stored = Value(spec.values[operand].shape, spec.multiplied_as(product))
-            if (
-                matrix not in spec.inputs
-                or spec.values[str(matrix)] != stored
-                or shape[-1:] not in ((), (1,))
-            ):
-                continue
-            unscaled = f"_{product.output}_unscaled{side}"
-            if side and len(shape) > 1:
-                row = f"{unscaled}_factor"
-                reshape = Op(
-                    op="reshape",
-                    inputs=(scale,),
-                    output="row",
-                    attributes={"shape": [*shape[:-2], *[1] * (len(shape) > 2), shape[-2]]},
-                )
-                steps[row], scale = replace(graph.make_step(reshape, scaling.place), output=row), row
-            steps[product.output] = replace(scaling, inputs=(unscaled, scale), output=product.output)
-            inputs = (product.inputs[0], matrix) if side else (matrix, product.inputs[1])
-            steps[unscaled] = product = replace(product, inputs=inputs, output=unscaled)
-            break
+    windows: bool = False
+    """Whether the mainloop can read some of a tensor's rows in place."""
+    folded: int = 0
+    """A span that is wider than the tile, which then takes half its columns from each half of the span."""
+    fold_width: int = 0
+    """That tile's."""
 
 
 class Fusion:
-    """Follows the product through the graph for as long as each element stays with the thread that summed it."""
+    """Follows the product through the graph, while each element stays with the thread that summed it."""
 
     def __init__(self, program: Program, reach: Reach) -> None:
-        self.program = program
+        self.program, self.reach = program, reach
+        self.computed_operands = [
+            name
+            for name in program.operands
+            if name in program.steps and not (reach.windows and program.is_window(name))
+        ]
         self.positions: dict[str, Position] = {}
         """The values that the epilogue computes from the sums, and where its element (m, n) lies in each."""
         self.deferred: dict[str, str] = {}
@@ -123,15 +46,15 @@ class Fusion:
             elif earlier := [each for each in step.names if each in self.deferred]:
                 self.deferred[name] = self.deferred[earlier[0]]
             elif any(each in self.positions for each in step.names):
-                found = self._follow(step, reach)
+                found = self._follow(step)
                 if isinstance(found, str):
                     self.deferred[name] = found
                 else:
                     self.positions[name] = found
 
-    def _follow(self, step: Step, reach: Reach) -> Position | str:
+    def _follow(self, step: Step) -> Position | str:
         """The position in a step's result, or why the epilogue cannot compute it."""
-        program, given = self.program, step.attributes
+        program, reach, given = self.program, self.reach, step.attributes
         shape, first = program.shape(step.output), step.names[0]
         match step.operation.kind, step.operation.name:
             case "elementwise", _:
@@ -170,7 +93,7 @@ class Fusion:
     def is_in_order(self, name: str) -> bool:
         """Whether a value's elements follow each other as the product's do."""
         position = self.positions[name]
-        whole = indices.reads(position) == indices.reads(self.positions[self.program.products[0].output])
+        whole = indices.reads(position) == indices.reads(self.positions[self.program.sums[0]])
         return whole and position == indices.reshape(*self.program.origin, self.program.shape(name))
 
     @cached_property
@@ -214,13 +137,3 @@ class Fusion:
 
 def pair_span(rope: Step, shape: Shape) -> int | str:
     return 2 if rope.attributes["pairs"] == "adjacent" else shape[-1]
-
-
-@lru_cache(maxsize=256)
-def program_of(spec: Spec) -> Program:
-    return Program(spec)
-
-
-@lru_cache(maxsize=1024)
-def fuse(spec: Spec, reach: Reach) -> Fusion:
-    return Fusion(program_of(spec), reach)

@@ -38,7 +38,7 @@ def groups_of(spec: Spec, config: Config) -> list[Group]:
         )
         return [Group("whole", _described(spec.steps), EPILOGUE, "It is patched in as one piece.", ranking)]
     variant = variant_of(spec, config)
-    found = [_operand(variant, name) for name in variant.program.computed_operands]
+    found = [_operand(variant, name) for name in variant.fusion.computed_operands]
     if len(variant.program.products) > 1:
         found.append(_paired(variant))
     found.append(_epilogue(variant))
@@ -93,7 +93,7 @@ def _paired(variant: Variant) -> Group:
 
 
 def _epilogue(variant: Variant) -> Group:
-    fusion, program = variant.fusion, variant.program
+    fusion = variant.fusion
     reads = [f"{load.buffer.name}{show(load.buffer.shape)}" for load in variant.loads]
     writes = [f"{store.buffer.name}{show(store.buffer.shape)}" for store in variant.stores]
     summary = f"Fused. It writes {', '.join(writes)}" + (f" and reads {', '.join(reads)}." if reads else ".")
@@ -101,7 +101,7 @@ def _epilogue(variant: Variant) -> Group:
         summary += " The store is permuted: an output's rows are not the product's."
     if fusion.row_reductions:
         summary += " The blocks of a row trade partial results, so the launch is cooperative."
-    if len(variant.around.before) > len(program.computed_operands):
+    if len(variant.around.before) > len(fusion.computed_operands):
         summary += " A second kernel first works out the reductions of inputs that it needs."
     return Group(
         "epilogue",
@@ -118,8 +118,8 @@ def _epilogue(variant: Variant) -> Group:
 
 def _after(variant: Variant) -> Group:
     fusion, program = variant.fusion, variant.program
-    names = {name for kernel in variant.around.after for name in program.upstream(kernel.value)}
-    earlier = {name for each in fusion.handed_on for name in program.upstream(each)}
+    names = program.upstream(*(kernel.value for kernel in variant.around.after))
+    earlier = program.upstream(*fusion.handed_on)
     reason = next(iter(fusion.deferred.values()), "it does not depend on the product")
     return Group(
         "after_gemm",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from vibegemm.kernels.dtypes import DTYPES, DType
+from vibegemm.kernels.family.product import Matrix, factor
 from vibegemm.kernels.patches import indices
 from vibegemm.kernels.patches.indices import ZERO, Position
 from vibegemm.kernels.specs import Spec
@@ -43,6 +44,22 @@ class Buffer:
     def bytes(self) -> Size:
         return product((*self.shape[:1], *self.strides[:1], self.dtype.size))
 
+    def matrix(self, rows: Size, columns: Size, *, batched: bool) -> Matrix:
+        """Its strides mean something only if its last axis has these columns, and its others these rows."""
+        batch_stride, pitch = (
+            str(size) if "." in str(size) else factor(size) for size in (1, 1, 1, *self.strides)[-3:-1]
+        )
+        stride = batch_stride if batched else None
+        return Matrix(
+            self.name,
+            self.dtype,
+            factor(rows),
+            factor(columns),
+            pitch,
+            stride,
+            is_workspace=self.is_workspace,
+        )
+
     def locate(self, position: Position, shape: Shape) -> Position:
         """From a position in a value of this shape to one along the stored axes."""
         logical = _exchanged(self.shape) if self.transposed else self.shape
@@ -55,7 +72,7 @@ def _exchanged(axes: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class Signature:
-    """The parameters of one kernel with their arguments, and its identifiers, gathered as its code is written.
+    """One kernel's parameters, arguments and identifiers, gathered as its code is written.
 
     Each name from a spec gets a prefix, so that it cannot clash with a word of CUDA or of the backbone.
     """

@@ -1,4 +1,4 @@
-"""Insertion points: what an agent must know to change a marked region of a kernel, the family's or its own."""
+"""Insertion points: what an agent must know to change a marked region of any kernel."""
 
 import re
 from dataclasses import dataclass
@@ -93,7 +93,7 @@ def _ownership(region: Region, layout: Layout | None) -> str:
     if config.swap:
         return f"The product is transposed, so rows here run along N. In strip f of a warp, {_FRAGMENT}."
     return (
-        f"A warp has {layout.fragments} strip(s) of 16 x {layout.fragment_columns}, acc[f], whose corner is at "
+        f"A warp has {layout.fragments} strip(s) acc[f] of 16 x {layout.fragment_columns}, each from "
         f"(row + {layout.fragment_stride} * f, column). Within one, {_FRAGMENT}."
     )
 
@@ -106,7 +106,7 @@ _FRAGMENT = (
 def _invariants(region: Region, config: Config | None) -> tuple[str, ...]:
     """Those that the region's own text, or the configuration, calls for."""
     text = region.text
-    rules = {
+    rules: dict[str, dict[str, object]] = {
         MOVEMENT: {
             "Elements outside the matrices must count as zero in the sums.": True,
             "A barrier must expect exactly the bytes that its copies bring.": re.search("(?i)tma|bulk", text),

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from vibegemm.kernels.family.product import factor
 from vibegemm.kernels.patches import indices
-from vibegemm.kernels.patches.fusion import Fusion, Program
+from vibegemm.kernels.patches.fusion import Fusion
 from vibegemm.kernels.patches.indices import COLUMN, ROW, Position
 from vibegemm.kernels.patches.memory import Buffer
+from vibegemm.kernels.patches.program import Program
 from vibegemm.kernels.patches.statements import Emitter, Reduction
 from vibegemm.kernels.specs import sizes
 
@@ -72,7 +73,8 @@ class RowKernel(Emitter):
         if is_reduction and "n" in indices.reads(position):
             self._pipeline.keep(name)
         if buffer := self._pipeline.stored.get(name):
-            return f"float(*({self.signature.address(buffer, buffer.locate(position, self.program.shape(name)))}))"
+            stored = buffer.locate(position, self.program.shape(name))
+            return f"float(*({self.signature.address(buffer, stored)}))"
         if step is None or not is_reduction:
             return None
         if (name, position) not in self.reductions:
@@ -92,7 +94,7 @@ class Surroundings:
         program, spec = fusion.program, fusion.program.spec
         inputs = {name: Buffer.of_tensor(spec, name) for name in spec.inputs}
         before = Pipeline(program, inputs, [])
-        for name in program.computed_operands:
+        for name in fusion.computed_operands:
             before.write(name, operand_buffer(program, name))
         for step in fusion.side_steps:
             if step.operation.kind == "reduction":
@@ -110,10 +112,11 @@ class Surroundings:
                 after.write(name, Buffer.of_tensor(spec, name))
         self.exports += handed_on.items()
         self.after = after.kernels
-        written = [*(kernel.target for kernel in (*self.before, *self.after)), *handed_on.values()]
+        self.kernels = [*self.before, *self.after]
+        written = [*(kernel.target for kernel in self.kernels), *handed_on.values()]
         self.workspaces = [buffer for buffer in written if buffer.is_workspace]
 
 
 def operand_buffer(program: Program, name: str) -> Buffer:
     """Where a computed operand waits for the GEMM, with rows that suit every way of loading them."""
-    return Buffer.workspace(f"{name}_operand", program.shape(name), program.spec.core.dtype, row_multiple=64)
+    return Buffer.workspace(f"{name}_operand", program.shape(name), program.dtype, row_multiple=64)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from vibegemm.kernels.dtypes import DTYPES
 from vibegemm.kernels.family.extension import InfeasibleError
 from vibegemm.kernels.patches import indices
-from vibegemm.kernels.patches.fusion import Program
 from vibegemm.kernels.patches.indices import Index, Position
 from vibegemm.kernels.patches.memory import Signature
+from vibegemm.kernels.patches.program import Program
 from vibegemm.kernels.specs import Step
 from vibegemm.kernels.specs.sizes import combine
 
@@ -51,7 +51,7 @@ def literal(number: float) -> str:
 
 
 class Emitter(ABC):
-    """Writes the functions of one kernel. A subclass says where the values come from that it does not compute."""
+    """Writes the functions of one kernel. A subclass gives the values that it does not compute."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -64,7 +64,7 @@ class Emitter(ABC):
         """An expression for an element that is loaded, summed or reduced, and None for any other."""
 
     def function(self, name: str, position: Position) -> Function:
-        """The function that computes a value's element. It may be asked for while another is being written."""
+        """The function that computes a value's element. Calls may nest."""
         outer = self._statements, self._known
         self._statements, self._known = [], {}
         result = self.element(name, position)

@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
+from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.product import Matrix, factor
 from vibegemm.kernels.patches import indices
 from vibegemm.kernels.patches.fusion import Fusion
 from vibegemm.kernels.patches.indices import Position
 from vibegemm.kernels.patches.memory import Buffer
+from vibegemm.kernels.patches.threads import has_fragments
 from vibegemm.kernels.specs.sizes import same
+
+Method = Literal["matrix", "boxes", "elements"]
 
 STRIP_ROWS = 16
 _WIDEST_CHUNK = 64
@@ -41,7 +46,7 @@ class Store:
     @cached_property
     def is_matrix(self) -> bool:
         """Whether it lies as the product does, so that the backbone's own store serves."""
-        buffer, (_, (batch, _, n)) = self.buffer, self.fusion.program.origin
+        buffer, batch, n = self.buffer, self.fusion.program.batch, self.fusion.program.n
         return (
             self.fusion.is_in_order(self.value)
             and not buffer.transposed
@@ -52,12 +57,20 @@ class Store:
 
     @cached_property
     def matrix(self) -> Matrix:
-        """Its strides mean something only if it `is_matrix`."""
-        buffer, core = self.buffer, self.fusion.program.spec.core
-        batch_stride, pitch, _ = (1, 1, 1, *buffer.strides)[-3:]
-        stride = None if core.batch == "1" else str(batch_stride)
-        sizes = factor(core.m), factor(core.n), factor(pitch) if buffer.is_workspace else str(pitch)
-        return Matrix(buffer.name, buffer.dtype, *sizes, stride, is_workspace=buffer.is_workspace)
+        program = self.fusion.program
+        return self.buffer.matrix(program.m, program.n, batched=program.batch != 1)
+
+    @cached_property
+    def can_be_staged(self) -> bool:
+        is_narrow = self.buffer.dtype.name == self.fusion.program.dtype
+        return is_narrow and (self.is_matrix or self.row_axis is not None)
+
+    def method(self, config: Config) -> Method:
+        if self.fusion.reach.folded:
+            return "elements"
+        if self.is_matrix and (has_fragments(config) if config.store == "direct" else self.can_be_staged):
+            return "matrix"
+        return "boxes" if self.can_be_staged and config.store == "tma" else "elements"
 
     @cached_property
     def row_axis(self) -> int | None:
@@ -70,7 +83,7 @@ class Store:
         return next((axis for axis, index in enumerate(self.stored) if index.counts("m")), None)
 
     @property
-    def box_preconditions(self) -> tuple[str, ...]:
+    def box_conditions(self) -> tuple[str, ...]:
         """A strip must not straddle two sequences."""
         length = None if self.row_axis is None else self.stored[self.row_axis].modulus
         return () if length is None else (f"{factor(length)} % {STRIP_ROWS} == 0",)

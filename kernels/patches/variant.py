@@ -2,44 +2,25 @@
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Literal
 
 from vibegemm.kernels.dtypes import DTYPES
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import Extension
-from vibegemm.kernels.family.layout import Layout, TiledLayout, require
-from vibegemm.kernels.family.mma_sync import MmaSyncLayout
-from vibegemm.kernels.family.product import Matrix, Product, factor
-from vibegemm.kernels.family.wgmma import WgmmaLayout
-from vibegemm.kernels.patches import indices
-from vibegemm.kernels.patches.epilogue import Epilogue, Load
-from vibegemm.kernels.patches.fusion import Fusion, Program, Reach, fuse, program_of
-from vibegemm.kernels.patches.row_kernels import Surroundings, operand_buffer
+from vibegemm.kernels.family.layout import require
+from vibegemm.kernels.family.product import Product, factor
+from vibegemm.kernels.patches import indices, threads
+from vibegemm.kernels.patches.epilogue import Epilogue
+from vibegemm.kernels.patches.fusion import Fusion, Reach
+from vibegemm.kernels.patches.matrices import product_for
+from vibegemm.kernels.patches.program import program_of
+from vibegemm.kernels.patches.row_kernels import Surroundings
 from vibegemm.kernels.patches.statements import Function
-from vibegemm.kernels.patches.stores import Store
+from vibegemm.kernels.patches.stores import Method, Store
 from vibegemm.kernels.specs import Spec
+from vibegemm.kernels.specs.sizes import MAX_SIZE
 
-TEMPLATE = "patches/templates/variant.cu.j2"
-_WORKING_REGISTERS = 36
-"""What an epilogue needs beside the sums and its early loads."""
 _ROPE_SPANS = (16, 32, 64, 128, 256)
-
-Method = Literal["matrix", "boxes", "elements"]
-
-
-@dataclass(frozen=True)
-class Fetch:
-    """How a thread brings in a `Load`."""
-
-    load: Load
-    rows: int
-    columns: int
-    """How many of its own rows and columns read distinct elements."""
-    paired: bool
-    step: int
-    """The columns that one load serves."""
-    early: bool
-    """Whether it loads before the K loop, which hides the latency and costs registers."""
+_REDUCTION_REGISTERS = 8
 
 
 @dataclass(frozen=True)
@@ -49,19 +30,20 @@ class Write:
     method: Method
     name: str
     """In CUDA."""
-    address: str = ""
-    coordinates: tuple[str, ...] = ()
+    address: str
+    coordinates: tuple[str, ...]
+    """An element's, for the methods `elements` and `boxes`."""
 
 
 class Variant:
-    """What is the same for every configuration of the same reach."""
+    """What is the same for every configuration of one reach."""
 
     def __init__(self, fusion: Fusion) -> None:
-        self.fusion = fusion
-        self.program = fusion.program
+        self.fusion, self.program = fusion, fusion.program
         self.around = Surroundings(fusion)
         self.stores = [Store(fusion, name, buffer) for name, buffer in self.around.exports]
         self.loads = list(self._new_epilogue().loads.values())
+        self.product = product_for(fusion, self.stores)
 
     def _new_epilogue(self) -> Epilogue:
         epilogue = Epilogue(self.fusion, self.around.readable)
@@ -69,224 +51,132 @@ class Variant:
             epilogue.function_of(store.value)
         return epilogue
 
-    @cached_property
-    def product(self) -> Product:
-        spec, products = self.program.spec, self.program.products
-        core = spec.core
-        batch, m, n, k = map(factor, (core.batch, core.m, core.n, core.k))
-        a = self._operand(products[0].names[0], m)
-        weights = tuple(self._operand(step.names[1], n) for step in products)
-        # The backbone sizes its staging for the first value that can pass through it.
-        output = max(self.stores, key=self._can_be_staged).matrix
-        matrices = [a.name, *(each.name for each in weights)]
-        matrices += [store.buffer.name for store in self.stores if store.is_matrix]
-        folded = tuple(
-            f"{name}.stride{axis} == {factor(size)} * {name}.stride{axis + 1}"
-            for name in dict.fromkeys(matrices)
-            if name in spec.tensors and batch == "1"
-            for axis, size in enumerate(spec.tensors[name].shape[1:-1])
-        )
-        return Product(a, weights, output, batch, m, n, k, folded)
-
-    def _operand(self, name: str, rows: str) -> Matrix:
-        spec = self.program.spec
-        if name in spec.inputs:
-            tensor = spec.tensors[name]
-            folds = len(tensor.shape) > 2 and spec.core.batch == "1"
-            require(
-                tensor.layout == "row" or not folds, f"{name} has leading axes, so its layout must be row"
-            )
-            return Matrix.of(spec, name, rows, factor(spec.core.k))
-        buffer = operand_buffer(self.program, name)
-        batch_stride = None if spec.core.batch == "1" else factor(buffer.strides[0])
-        sizes = rows, factor(spec.core.k), factor(buffer.strides[-2])
-        return Matrix(buffer.name, buffer.dtype, *sizes, batch_stride, is_workspace=True)
-
-    def _can_be_staged(self, store: Store) -> bool:
-        is_narrow = store.buffer.dtype.name == self.program.spec.core.dtype
-        return is_narrow and (store.is_matrix or store.row_axis is not None)
-
-    def method(self, store: Store, config: Config) -> Method:
-        if config.store == "direct":
-            return "matrix" if store.is_matrix and has_fragments(config) else "elements"
-        if self._can_be_staged(store) and store.is_matrix:
-            return "matrix"
-        return "boxes" if self._can_be_staged(store) and config.store == "tma" else "elements"
-
     def extension(self, config: Config) -> Extension:
-        methods = [self.method(store, config) for store in self.stores]
-        staged = [store for store, method in zip(self.stores, methods, strict=True) if method != "elements"]
-        weights = len(self.program.products)
+        """Raises `InfeasibleError` where the work does not fit this configuration."""
+        staged = [store for store in self.stores if store.method(config) != "elements"]
+        boxed = [store for store in staged if store.method(config) == "boxes"]
+        vectors = [load for load in self.loads if threads.needs_alignment(load, config)]
+        weights = len(self.product.weights)
         require(
-            config.store == "direct" or staged, "no output of this variant can pass through shared memory"
+            staged or config.store == "direct", "no output of this variant can pass through shared memory"
         )
-        require(not config.defer_store or len(staged) == 1, "a deferred store holds one output")
-        require(not config.defer_store or "boxes" not in methods, "a permuted store cannot be deferred")
         require(
-            "boxes" not in methods or warp_columns(config, weights) % 32 == 0,
-            "a permuted store's tile is a multiple of 32 columns",
+            not config.defer_store or (len(staged) == 1 and not boxed), "only one plain store can be deferred"
+        )
+        require(
+            not boxed or config.tile_n // weights % 32 == 0, "a permuted store takes 32 columns at a time"
         )
         require(
             weights == 1 or config.reduction == "last_block", "paired weights are summed by the last block"
         )
-        aligned: list[str] = []
-        preconditions = [
-            f"{factor(kernel.rows)} < {2**31}"
-            for kernel in (*self.around.before, *self.around.after)
-            if kernel.rows != self.program.spec.core.m
+        conditions = [condition for store in boxed for condition in store.box_conditions]
+        conditions += [f"{self.product.n} % 8 == 0"] * bool(vectors)
+        conditions += [self._co_residence(config)] if config.fuse_rows else []
+        conditions += [
+            f"{factor(each.rows)} <= {MAX_SIZE}" for each in self.around.kernels if "*" in str(each.rows)
         ]
-        if config.store == "tma":
-            paired = [load.buffer.name for load in self.loads if load.can_pair]
-            aligned = [*(store.buffer.name for store in staged), *paired]
-            preconditions += [f"{self.product.n} % 2 == 0"] * bool(paired)
-            preconditions += [
-                each for store in staged if not store.is_matrix for each in store.box_preconditions
-            ]
-        if config.fuse_rows:
-            preconditions.append(self._co_residence(config))
+        aligned = [store.buffer.name for store in staged if config.store == "tma"]
+        aligned += [load.buffer.name for load in vectors]
         return Extension(
             self.product,
-            TEMPLATE,
-            {"variant": self},
-            registers=8 * len(self.fusion.row_reductions),
+            f"patches/templates/{'folded' if self.fusion.reach.folded else 'variant'}.cu.j2",
+            {"variant": self, "threads": threads},
+            registers=_REDUCTION_REGISTERS * len(self.fusion.row_reductions),
             aligned=tuple(aligned),
-            preconditions=tuple(dict.fromkeys(preconditions)),
-            instructions=self.instructions,
-            element_bytes=self.element_bytes,
-            passes=tuple(kernel.bytes for kernel in (*self.around.before, *self.around.after)),
+            preconditions=tuple(dict.fromkeys(conditions)),
+            instructions=self._instructions,
+            element_bytes=self._element_bytes(config),
+            passes=tuple(kernel.bytes for kernel in self.around.kernels),
         )
-
-    @cached_property
-    def instructions(self) -> float:
-        """For each output element, roughly. A value that is the same along a row costs next to nothing."""
-        fusion = self.fusion
-        steps = (self.program.steps[name] for name in fusion.in_epilogue)
-        each = (step for step in steps if "n" in indices.reads(fusion.positions[step.output]))
-        return sum(8 if step.operation.slack else 1 for step in each) + 2 * len(fusion.row_reductions)
-
-    @cached_property
-    def element_bytes(self) -> float:
-        moved = [load.buffer for load in self.loads if indices.reads(load.stored) == {"m", "n"}]
-        moved += [store.buffer for store in self.stores if not store.is_reduced]
-        return max(0, sum(buffer.dtype.size for buffer in moved) - 2)
-
-    def row_group(self, config: Config) -> str:
-        """The workers that share the rows of a tile, as a header expression."""
-        product = self.product
-        tiles = f"cdiv({product.n}, {config.tile_n // len(product.weights)})"
-        return tiles if config.splits == 1 else f"{tiles} * {config.splits}"
 
     def _co_residence(self, config: Config) -> str:
         """The blocks of a row wait for one another, so they must run at the same time."""
         require(self.fusion.row_reductions, "fuse_rows needs a reduction along the product's rows")
-        require(
-            has_fragments(config) and not config.swap, "fused rows need the usual fragments in the epilogue"
-        )
+        require(threads.has_fragments(config), "fused rows are summed by the last block")
         require(config.band == 1 and not config.stream_k, "fused rows need the tiles of a row in one wave")
         require(config.cluster_n == 1 and config.cluster_m <= 2, "fused rows allow only cluster_m of 1 or 2")
-        blocks = f"{self.row_group(config)} * {config.cluster_m}"
+        product = self.product
+        blocks = [
+            f"cdiv({product.n}, {config.tile_n // len(product.weights)})",
+            config.splits * config.cluster_m,
+        ]
         if not config.persistent:
-            blocks += f" * {self.product.batch} * cdiv({self.product.m}, {config.tile_m * config.cluster_m})"
-        return f"{blocks} <= SMS * {config.blocks_per_sm}"
+            blocks += [product.batch, f"cdiv({product.m}, {config.tile_m * config.cluster_m})"]
+        needed = " * ".join(each for each in map(str, blocks) if each != "1")
+        return f"{needed} <= SMS" + f" * {config.blocks_per_sm}" * (config.blocks_per_sm > 1)
 
-    def fetches(self, layout: Layout) -> list[Fetch]:
-        """Loads are early while registers last, beginning with those that differ by row and so miss L1."""
-        config = layout.config
-        rows, columns = own_elements(layout)
-        interleaved = has_fragments(config) and not config.swap
-        room = spare_registers(layout)
-        found = {}
-        for load in sorted(self.loads, key=lambda load: not load.by_row):
-            paired = load.can_pair and config.store == "tma"
-            distinct = load.distinct_columns(columns, interleaved=interleaved)
-            step = 2 if paired or (interleaved and load.is_shared and distinct > 1) else 1
-            own_rows = rows if load.by_row else 1
-            registers = own_rows * distinct // step * max(1, load.buffer.dtype.size * (1 + paired) // 4)
-            found[load] = Fetch(load, own_rows, distinct, paired, step, early=registers <= room)
-            room -= registers * found[load].early
-        return [found[load] for load in self.loads]
+    @cached_property
+    def _instructions(self) -> float:
+        """For each output element, roughly. A value that is the same along a row costs next to nothing."""
+        fusion = self.fusion
+        names = (name for name in fusion.in_epilogue if "n" in indices.reads(fusion.positions[name]))
+        operations = (self.program.steps[name].operation for name in names)
+        arithmetic = sum(8 if each.slack else each.kind != "layout" for each in operations)
+        return arithmetic + 2 * len(fusion.row_reductions)
+
+    def _element_bytes(self, config: Config) -> float:
+        """Weighted: a load costs more if it misses L2, and more again if no register can wait for it."""
+        columns = config.tile_n // len(self.product.weights)
+        tiled = [
+            (load, load.share(columns)) for load in self.loads if indices.reads(load.stored) == {"m", "n"}
+        ]
+        held = sum(load.buffer.dtype.size * share for load, share in tiled)
+        loaded = sum(load.buffer.dtype.size * (share if share < 1 else 2) for load, share in tiled)
+        written = sum(store.buffer.dtype.size for store in self.stores if not store.is_reduced)
+        scattered = 4 * sum(
+            store.method(config) == "elements" and not store.is_reduced for store in self.stores
+        )
+        return (
+            max(0, written - 2) + scattered + loaded * (1 if threads.can_hold(config, held * columns) else 3)
+        )
 
     def code(self, config: Config) -> tuple[Epilogue, list[Write]]:
-        """The epilogue, with a signature that has all that its stores need."""
+        """The epilogue, whose signature then has all that its stores need too."""
         epilogue = self._new_epilogue()
         signature, writes = epilogue.signature, []
         for index, store in enumerate(self.stores):
-            method, name = self.method(store, config), f"d{index or ''}"
+            function, method = epilogue.function_of(store.value), store.method(config)
             address = (
                 signature.address(store.buffer, store.stored, written=True) if method == "elements" else ""
             )
-            coordinates = (signature.index(each.text) for each in store.stored if method == "boxes")
-            writes.append(
-                Write(store, epilogue.function_of(store.value), method, name, address, tuple(coordinates))
-            )
+            coordinates = tuple(signature.index(each.text) for each in store.stored if method == "boxes")
+            writes.append(Write(store, function, method, f"d{index or ''}", address, coordinates))
         return epilogue, writes
 
     @property
     def types(self) -> set[str]:
-        """The CUDA types that values are rounded to."""
-        names = [
-            *(self.program.spec.tensors[name] for name in self.program.spec.outputs),
-            *self.program.values.values(),
-        ]
-        return {DTYPES[each.dtype].cuda for each in names}
-
-    @staticmethod
-    def own_elements(layout: Layout) -> tuple[int, int]:
-        return own_elements(layout)
-
-    @property
-    def helpers(self) -> list[str]:
-        return list(
-            dict.fromkeys(filter(None, (step.operation.helper for step in self.program.steps.values())))
-        )
-
-
-def has_fragments(config: Config) -> bool:
-    """Whether the epilogue sees tensor-core fragments, and not a few sums of one row."""
-    return config.mma != "scalar" and config.reduction == "last_block"
-
-
-def warp_columns(config: Config, weights: int) -> int:
-    """Of the output, that one warp finishes."""
-    return config.tile_n // weights // (config.warps_n if config.mma == "mma_sync" else 1)
-
-
-def own_elements(layout: Layout) -> tuple[int, int]:
-    """The rows and the columns of the output that one thread finishes."""
-    if not isinstance(layout, TiledLayout) or layout.sums_apart:
-        return 1, 4 if layout.config.reduction == "second_kernel" else 1
-    across, along = 2 * layout.fragments, layout.result_columns // 4
-    return (along, across) if layout.config.swap else (across, along)
-
-
-def spare_registers(layout: Layout) -> int:
-    """What a thread has left during the K loop."""
-    if isinstance(layout, MmaSyncLayout) and not layout.sums_apart:
-        return layout.launch_registers - layout.registers
-    if isinstance(layout, WgmmaLayout) and not layout.sums_apart:
-        held = layout.held_chunks * layout.chunk_columns // 4
-        return (
-            layout.register_limit
-            - layout.accumulators
-            - held
-            - layout.extension.registers
-            - _WORKING_REGISTERS
-        )
-    return 0
-
-
-def _reach(program: Program, config: Config) -> Reach:
-    if config.mma == "scalar" or config.swap:
-        return Reach()
-    width = warp_columns(config, len(program.products)) if has_fragments(config) else 1
-    return Reach(config.fuse_rows, frozenset({2, *(span for span in _ROPE_SPANS if width % span == 0)}))
+        """Those of CUDA that occur in it."""
+        stored = {tensor.dtype for tensor in self.program.spec.tensors.values()}
+        return {DTYPES[name].cuda for name in stored | {each.dtype for each in self.program.values.values()}}
 
 
 @lru_cache(maxsize=1024)
 def _variant(spec: Spec, reach: Reach) -> Variant:
-    return Variant(fuse(spec, reach))
+    return Variant(Fusion(program_of(spec), reach))
 
 
 def variant_of(spec: Spec, config: Config) -> Variant:
     """Raises `InfeasibleError` for a spec that no backbone can serve."""
-    return _variant(spec, _reach(program_of(spec), config))
+    windows = config.load == "tma" and not config.repack
+    if config.mma == "scalar" or config.swap:
+        return _variant(spec, Reach(windows=windows))
+    weights = len(program_of(spec).products)
+    width = threads.warp_columns(config, weights) if threads.has_fragments(config) else 1
+    spans = frozenset({2, *(span for span in _ROPE_SPANS if width % span == 0)})
+    usual = _variant(spec, Reach(config.fuse_rows, spans, windows))
+    if usual.fusion.deferred and _can_fold(config, usual.product):
+        for span in (each for each in _ROPE_SPANS if each > width):
+            folded = _variant(spec, Reach(False, frozenset({2, span}), windows, span, width))
+            if folded.fusion.deferred.keys() < usual.fusion.deferred.keys():
+                return folded
+    return usual
+
+
+def _can_fold(config: Config, product: Product) -> bool:
+    """Narrow tiles are for decoding, which needs none of what folding would have to work with."""
+    is_simple = (config.load, config.store, config.cache_policy) == ("tma", "direct", "default")
+    is_alone = config.cluster_m == config.cluster_n == len(product.weights) == 1 and not config.fuse_rows
+    is_usual = not (product.batched or product.a.transposed or product.weights[0].transposed)
+    return (
+        is_simple and is_alone and is_usual and threads.has_fragments(config) and config.tile_n in _ROPE_SPANS
+    )

@@ -99,7 +99,9 @@ class Spec(Part):
     def dimensions(self) -> tuple[str, ...]:
         """Those of the core's batch, M, N and K come first, in that order."""
         core = (self.core.batch, self.core.m, self.core.n, self.core.k) if self.has_core else ()
-        shapes = (each.shape for each in (*self.tensors.values(), *self.values.values()))
+        shapes = [each.shape for each in self.tensors.values()] + [
+            each.shape for each in self.values.values()
+        ]
         attributes = (step.attributes[key] for step in self.steps for key in step.operation.sized)
         return sizes.dimensions_of([*core, *(size for shape in shapes for size in shape), *attributes])
 
@@ -182,7 +184,7 @@ class Spec(Part):
             name: Value(self.shape_of(name, dimensions), each.dtype) for name, each in self.tensors.items()
         }
         for name, value in given.items():
-            if any(size < smallest for size in value.shape):
+            if any(int(size) < smallest for size in value.shape):
                 raise InputError(f"tensors.{name} would have the shape {sizes.show(value.shape)}.")
         results = graph.infer(self.steps, given | dict.fromkeys(self.scalars, Value(())), dimensions)
         for name in self.outputs:

@@ -35,6 +35,7 @@ def round_to(xp: Any, x: Array, dtype: DType) -> Array:
     if dtype.is_integer:
         return xp.clip(xp.rint(x), np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
     limits = ml_dtypes.finfo(dtype.numpy)
+    x = xp.clip(x, -1e300, 1e300)
     # A GPU's exp2 is not exact, and division is. fmax drops the NaN of 0 / 0.
     with np.errstate(invalid="ignore"):
         spacing = xp.fmax(x / xp.frexp(x)[0] * 2.0 ** -(limits.nmant + 1), float(limits.smallest_subnormal))
@@ -46,7 +47,7 @@ def round_to(xp: Any, x: Array, dtype: DType) -> Array:
 def _erfc(xp: Any, x: Array) -> Array:
     if xp is np:
         return np.vectorize(math.erfc, otypes=[np.float64])(x)
-    from cupyx.scipy.special import erfc
+    from cupyx.scipy.special import erfc  # type: ignore[import-untyped]
 
     return erfc(x)
 
