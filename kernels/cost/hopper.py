@@ -17,50 +17,52 @@ from vibegemm.kernels.family.wgmma import WgmmaLayout
 class Rates:
     """Microseconds, or bytes a microsecond, fitted by least squares to timings on an H100."""
 
-    launch: float = 1.07
-    late_launch: float = 0.687
+    launch: float = 1.14
+    late_launch: float = 0.61
     """What a launch loses without dependent launch."""
-    cluster_launch: float = 0.321
-    tensor_cycle: float = 0.000586
-    throttle: float = 0.234
+    cluster_launch: float = 0.421
+    tensor_cycle: float = 0.000449
+    throttle: float = 0.526
     """How much slower the clock is when every tensor core is busy."""
-    shared_cycle: float = 0.000774
-    issue: float = 0.0667
+    shared_cycle: float = 0.000563
+    issue: float = 0.0926
     """Of a K block's barriers and waits."""
-    chain: float = 0.017
+    chain: float = 0.016
     """Of one wgmma that must follow another on the same sums."""
-    drain: float = 0.0894
+    drain: float = 0.0798
     """Of waiting for a K block's MMAs to end."""
-    port: float = 369e3
-    l2: float = 16.6e6
+    port: float = 123e3
+    l2: float = 14.6e6
     split_rows: float = 1.44
     """What a row that misses a 128-byte line costs beyond one that starts on it."""
-    latency: float = 0.319
-    memory: float = 3.08e6
-    memory_port: float = 93.3e3
+    latency: float = 0.193
+    memory: float = 2.95e6
+    memory_port: float = 141e3
     """What one SM can draw from memory."""
-    link: float = 2.73e6
+    link: float = 2.95e6
     """Between the two halves of L2."""
-    reread: float = 0.348
+    reread: float = 0.523
     """The share of each wave's operands that L2 no longer holds."""
-    tma_store: float = 32.4e3
-    staged_store: float = 45.5e3
-    direct_store: float = 10.1e3
+    tma_store: float = 48.4e3
+    staged_store: float = 33.9e3
+    direct_store: float = 14.9e3
     instruction: float = 0.000006
     """Of one thread's, in an epilogue."""
-    tile: float = 0.323
-    deferred: float = 0.641
+    tile: float = 0.329
+    narrow_store: float = 1.03
+    """How much slower a store is whose boxes are not whole 128-byte lines."""
+    deferred: float = 0.673
     """The share of a deferred store that still shows."""
-    shadow: float = 0.412
+    shadow: float = 0.451
     """The share of a ping-pong epilogue that shows although it is hidden."""
-    meeting: float = 1.52
-    meeting_part: float = 0.0393
-    meeting_port: float = 64.1e3
-    scattered: float = 1.18
+    meeting: float = 1.47
+    meeting_part: float = 0.0263
+    meeting_port: float = 49.9e3
+    scattered: float = 1.59
     """How much slower stream-K's blocks are, as they share no operands."""
-    second_kernel: float = 2.35
-    partials: float = 1.58e6
-    softness: float = 4.6
+    second_kernel: float = 2.25
+    partials: float = 1.13e6
+    softness: float = 4.09
     """The order of the norm that stands for the slowest of several overlapping costs."""
 
 
@@ -138,7 +140,8 @@ def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, 
     for operand in layout.operands:
         row = problem.k if operand.k_major else problem.m if operand.tile == "a" else problem.n
         misses = 0 if operand.matrix.is_workspace else 1 - math.gcd(2 * row, 128) / 128
-        size = 2 * operand.extent * config.tile_k * (1 + rates.split_rows * misses)
+        rows = min(operand.extent, problem.m if operand.tile == "a" else problem.n)
+        size = 2 * rows * config.tile_k * (1 + rates.split_rows * misses)
         received += size
         requested += size / operand.sharers
     fetch = _slowest(rates, received / rates.port, requested * busy / rates.l2)
@@ -160,6 +163,7 @@ def _store(layout: WgmmaLayout, problem: Problem, rates: Rates) -> float:
     config, extension = layout.config, layout.extension
     elements = min(config.tile_m, problem.m) * layout.tile_columns
     rate = {"tma": rates.tma_store, "staged": rates.staged_store, "direct": rates.direct_store}[config.store]
+    rate /= rates.narrow_store if config.store == "tma" and layout.chunk_swizzle < 64 else 1
     arithmetic = extension.instructions * rates.instruction * config.tile_m * layout.tile_columns
     warps = min(layout.tile_warps, layout.storing_warps)
     exchange = 2 * rates.latency * config.fuse_rows

@@ -1,5 +1,6 @@
 """The part of the Hopper backbone's space in which winners are found."""
 
+import heapq
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -20,10 +21,8 @@ _BASE = Config(
     overlap_mma=True,
     dependent_launch=True,
 )
-_WIDTHS = (16, 24, 32, 40, 48, 56, *range(64, 257, 16))
+_HEIGHTS = (64, 128, 192, 256)
 _MOST_SPLITS = 64
-_BAND_ROWS = 2048
-"""A wave of tiles is about square, and so reads the least, when a band has this many rows."""
 
 
 @cache
@@ -33,7 +32,8 @@ def _changed(config: Config, **recipe: Any) -> Config:
 
 def space(problem: Problem) -> Iterator[Config]:
     product = product_of(problem.spec)
-    stores = ("staged" if product.output.name in problem.misaligned else "tma", "direct")
+    is_ragged = product.output.name in problem.misaligned or problem.n % 8
+    stores = ("staged" if is_ragged else "tma", "direct")
     for base in _repackings(product, problem):
         for tile, tiles in _tiles(base, problem, len(product.weights)):
             for config in _schedules(tile, tiles, problem):
@@ -48,42 +48,78 @@ def space(problem: Problem) -> Iterator[Config]:
 def _repackings(product: Product, problem: Problem) -> Iterator[Config]:
     a, b = (any(each.name in problem.misaligned for each in side) for side in ([product.a], product.weights))
     choices = ["both" if a and b else "a" if a else "b" if b else None]
-    if problem.k % 32 and min(problem.m, problem.n) >= 512:
+    if problem.k % 32 and min(problem.m, problem.n) >= 1024:
         # Rows that miss 128-byte lines load slowly enough that a copy can pay.
-        choices += ["both", "a" if problem.m <= problem.n else "b"]
+        choices.append("a" if problem.m <= problem.n else "b")
     for choice in dict.fromkeys(choices):
         yield _changed(_BASE, repack=True, repacked=choice) if choice else _BASE
 
 
 def _tiles(base: Config, problem: Problem, weights: int) -> Iterator[tuple[Config, int]]:
     """Tiles, each with the number of them that the output has."""
-    covering = cdiv(problem.m, 16) * 16
-    heights = [height for height in (64, 128, 192, 256) if height < problem.m + 64 or height == 64]
-    for tile_m in [covering] * (covering < 64) + heights:
-        for tile_n in _WIDTHS:
-            tiles = problem.batch * cdiv(problem.m, tile_m) * cdiv(problem.n * weights, tile_n)
-            is_small = tile_m * tile_n < 128 * 96 and problem.m > tile_m
-            if tile_n >= max(2 * problem.n * weights, 129) or (is_small and tiles > 3 * problem.sms):
-                continue
-            consumers = 3 if tile_m == 192 else 1 + (tile_m > 64)
-            tile_k = 256 if tile_m + tile_n <= 64 else 128 if tile_m + tile_n <= 128 else 64
-            tile_k = min(tile_k, 128 if problem.k < 1024 else 256) if problem.k > 256 else 64
-            band = _BAND_ROWS // max(tile_m, 128) if problem.m > 128 else 1
-            tile = _changed(base, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, consumers=consumers, band=band)
-            yield tile, tiles
+    m, n = problem.m, problem.n * weights
+    heights = [cdiv(m, 16) * 16] if m <= 48 else [each for each in _HEIGHTS if each < m + 64]
+    shapes = [
+        (height, width, False) for height in heights for width in _widths(problem, height, m, n, weights)
+    ]
+    if m > 48 and problem.spec.core.is_plain:
+        # Swapped, a tile's rows come in eights, which suits an M that is no multiple of 64.
+        heights = [each for each in _HEIGHTS if each < n + 64]
+        shapes += [(width, height, True) for height in heights for width in _widths(problem, height, n, m, 1)]
+    for tile_m, tile_n, swap in shapes:
+        height = tile_n if swap else tile_m
+        if swap and tile_m % 64 == 0:
+            continue
+        tile_k = 256 if tile_m + tile_n <= 64 else 128 if tile_m + tile_n <= 144 else 64
+        tile = _changed(
+            base,
+            tile_m=tile_m,
+            tile_n=tile_n,
+            tile_k=min(tile_k, 64 if problem.k <= 256 else 128 if problem.k < 1024 else 256),
+            swap=swap,
+            consumers=3 if height == 192 else 1 + (height > 64),
+            band=8 if tile_m > 128 else 16 if m > tile_m else 1,
+            prefetch=2 if m <= 48 else 0,
+        )
+        yield tile, problem.batch * cdiv(m, tile_m) * cdiv(n, tile_n)
+
+
+def _widths(problem: Problem, height: int, rows: int, columns: int, weights: int) -> set[int]:
+    """For wgmma's free side: the widths that fill whole waves best, with and without splitting K."""
+    strips = problem.batch * cdiv(rows, height)
+    widest = 256 if height <= 128 else 192
+    whole: dict[int, float] = {}
+    split: dict[int, float] = {}
+    for width in range(8 * weights, widest + 1, 8 * weights):
+        tiles = max(1, strips * cdiv(columns, width))
+        if width % 16 and tiles > 3 * problem.sms:
+            continue
+        cost = max(height, 64) * width + 48 * (height + width)
+        whole[width] = cost * cdiv(tiles, problem.sms)
+        if (splits := _splits(tiles, problem)) > 1:
+            split[width] = cost * (1 / splits + 512 / problem.k)
+    best = {width for costs in (whole, split) for width in heapq.nsmallest(4, costs, key=costs.__getitem__)}
+    # Round widths store fastest, and they are all that some variants accept.
+    usual = (128, 160, 192, 256) if strips * columns > 128 * problem.sms else (32, 64, 128)
+    return best | {width for width in usual if width <= widest and width < 2 * max(columns, 65)}
+
+
+def _splits(tiles: int, problem: Problem) -> int:
+    return min(problem.sms // max(tiles, 1), problem.k // 256, _MOST_SPLITS)
 
 
 def _schedules(tile: Config, tiles: int, problem: Problem) -> Iterator[Config]:
     """The ways of spreading one kind of tile over the card."""
     clusters = [tile]
-    if problem.m > tile.tile_m and tile.tile_n >= 64:
-        clusters.append(_changed(tile, cluster_m=2))
-    if problem.n > tile.tile_n and tile.tile_m >= 128:
+    if problem.m > tile.tile_m and tile.tile_n % 16 == 0:
+        # Measured: a tall band of narrow clusters loses up to a tenth.
+        clusters.append(_changed(tile, cluster_m=2, band=8 if tile.tile_n < 192 else tile.band))
+    if problem.n > tile.tile_n and tile.tile_m >= 64 and tile.tile_m % 16 == 0:
         clusters.append(_changed(tile, cluster_n=2))
     for config in clusters:
         if tiles <= problem.sms:
             yield config
-            splits = min(problem.sms // max(tiles, 1), problem.k // 256, _MOST_SPLITS)
+            splits = _splits(tiles, problem)
             if 1 < splits <= 8:
                 yield _changed(config, splits=splits)
             if splits > 2:
@@ -91,10 +127,10 @@ def _schedules(tile: Config, tiles: int, problem: Problem) -> Iterator[Config]:
             continue
         persistent = _changed(config, persistent=True)
         schedules = [persistent]
-        if config.tile_m * config.tile_n > 128 * 192:
+        if config.tile_m * config.tile_n > 128 * 208:
             schedules.append(_changed(persistent, defer_store=True))
-        if config.tile_m in (64, 128):
+        elif (config.tile_n if config.swap else config.tile_m) in (64, 128):
             schedules.append(_changed(persistent, schedule="pingpong", consumers=2))
         yield from schedules
-        if problem.k >= 2048 and config.tile_n in (128, 256):
+        if problem.k >= 4096 and config.tile_m * config.tile_n >= 128 * 128:
             yield _changed(schedules[-1], stream_k=True)

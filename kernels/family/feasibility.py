@@ -36,7 +36,7 @@ def obstacle(config: Config, problem: Problem) -> str | None:
         if name in problem.misaligned:
             remedy = "a staged or direct store" if name in problem.spec.outputs else "repack"
             return f"the rows of {name} do not start on 16 bytes, which calls for {remedy}"
-    for condition in layout.extension.preconditions:
+    for condition in layout.preconditions:
         if names(condition) <= problem.values.keys() and not evaluate(condition, problem.values):
             return f"the shape does not meet {condition}"
     return None

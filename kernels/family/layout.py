@@ -94,6 +94,13 @@ class Layout(ABC):
         return self.config.tile_n // len(self.product.weights)
 
     @cached_property
+    def preconditions(self) -> tuple[str, ...]:
+        """What a shape must meet."""
+        # A TMA store clips a row only to whole 16 bytes.
+        whole = [f"{self.product.output.columns} % 8 == 0"] if self.config.store == "tma" else []
+        return (*whole, *self.extension.preconditions)
+
+    @cached_property
     def aligned(self) -> tuple[str, ...]:
         """The tensors whose rows must start on 16 bytes."""
         matrices = [each.matrix for each in self.operands] if self.config.load != "threads" else []

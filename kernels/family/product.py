@@ -27,6 +27,8 @@ class Matrix:
     transposed: bool = False
     """Whether it is stored as the transpose of its usual form, which is `[M, K]`, `[N, K]` or `[M, N]`."""
     is_workspace: bool = False
+    offset: str = ""
+    """In elements. Only a tensor map can honour it."""
 
     @classmethod
     def of(cls, spec: Spec, name: str, rows: str, columns: str) -> Self:

@@ -53,7 +53,7 @@ def render(config: Config, spec: Spec, architecture: Architecture) -> str:
             preconditions=[
                 *(f"{name}.alignment >= 16" for name in layout.aligned),
                 *product.preconditions,
-                *extension.preconditions,
+                *layout.preconditions,
             ],
             dtype=product.a.dtype,
             operands=layout.operands,

@@ -114,11 +114,12 @@ class WgmmaLayout(TiledLayout):
 
     def _check_store(self) -> None:
         config = self.config
-        require(config.store == "direct" or not config.swap, "a swapped product is stored directly")
-        require(
-            config.store != "tma" or self.result_columns % 16 == 0,
-            "a TMA store needs a multiple of 16 columns",
-        )
+        if config.swap:
+            require(config.store != "staged", "a swapped product is stored directly or by TMA")
+            require(
+                config.store == "direct" or not self.extension.template,
+                "a swapped variant is stored directly",
+            )
         require(config.store == "tma" or not self.streams_output, "a policy for the output needs a TMA store")
         if config.defer_store:
             require(
@@ -183,7 +184,8 @@ class WgmmaLayout(TiledLayout):
             return None
         if self.config.consumers == 3:
             return 160
-        return 240 if self.accumulators + self.extension.registers > 176 else 232
+        # A variant's early loads take whatever is left.
+        return 240 if self.accumulators >= (128 if self.extension.template else 176) else 232
 
     @property
     def producer_registers(self) -> int:
@@ -203,11 +205,13 @@ class WgmmaLayout(TiledLayout):
     @property
     def chunk_columns(self) -> int:
         """The width of the pieces in which a warp stages its results."""
-        widths = (64, 32) if self.config.store == "tma" else ()
+        widths = (64, 32) if self.config.store == "tma" and not self.config.swap else ()
         return next((width for width in widths if self.result_columns % width == 0), self.result_columns)
 
     @property
     def chunk_swizzle(self) -> int:
+        if self.config.swap:
+            return 32
         return 2 * self.chunk_columns if self.chunk_columns in (32, 64) else 0
 
     @property

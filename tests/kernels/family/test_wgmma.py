@@ -34,6 +34,8 @@ NAMED = {
     "unaligned": (PINGPONG.apply({"repack": True, "store": "staged"}), gemm(), ODD),
     "short tile": (PIPELINED.apply({"tile_m": 16, "tile_n": 24, "tile_k": 256, "splits": 3}), gemm(), SMALL),
     "swapped": (PIPELINED.apply({"tile_m": 8, "swap": True, "splits": 2}), gemm(), SMALL),
+    "swapped TMA store": (PINGPONG.apply({"tile_m": 136, "swap": True}), gemm(), RAGGED),
+    "odd width": (LARGE.apply({"tile_n": 88, "dependent_launch": True, "prefetch": 2}), gemm(), RAGGED),
     "second kernel": (PIPELINED.apply({"splits": 20, "reduction": "second_kernel"}), gemm(), SMALL),
 }
 
