@@ -22,7 +22,7 @@ _TILES = ((1, 256, 1), (4, 128, 1), (16, 64, 2), (32, 64, 4), (64, 64, 4), (128,
 
 
 class ConvolutionLayout(Layout):
-    """A block takes `tile_m` tokens of `tile_n` channels. A thread takes one of `warps_m` runs of a channel."""
+    """A block takes `tile_m` tokens of `tile_n` channels, with `warps_m` threads for each channel."""
 
     template = "convolution/templates/standalone.cu.j2"
     uses = frozenset({"tile_m", "tile_n", "warps_m", "load", "blocks_per_sm", "dependent_launch"})

@@ -46,7 +46,7 @@ def space(problem: Problem) -> Iterator[Config]:
 
 
 def _loadings(problem: Problem) -> Iterator[Config]:
-    """Rows that are not whole, aligned 16-byte chunks are either copied first, or read an element at a time."""
+    """Rows that are not whole, aligned 16-byte chunks are copied first, or read an element at a time."""
     capability, product = problem.architecture.capability, product_of(problem.spec)
     base = replace(
         _BASE, load="cp_async" if capability >= (8, 0) else "threads", dependent_launch=capability >= (9, 0)

@@ -23,7 +23,7 @@ class MmaSyncLayout(TiledLayout):
     def check(self) -> None:
         super().check()
         if self.config.load == "cp_async":
-            # Copying part of a chunk would cost every copy five more instructions. Repacking pads the last one.
+            # Partial chunks would cost every copy five more instructions. Repacking pads the last one.
             whole = (f"{each.matrix.columns} % 8 == 0" for each in self.operands if not each.is_copied)
             preconditions = dict.fromkeys([*self.extension.preconditions, *whole])
             self.extension = replace(self.extension, preconditions=tuple(preconditions))

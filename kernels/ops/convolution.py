@@ -24,7 +24,7 @@ def ssm_conv_forward(x: Tensor, w: Tensor, *, mode: str = "fma", out: Tensor | N
 
 
 def gemm_conv_silu(A: Tensor, B: Tensor, w: Tensor, state: Tensor | None = None, *, out: Any = None) -> Any:
-    """`silu` of the causal convolution of `A @ B.T` along the tokens of A `[..., tokens, K]`, by taps `[N, width]`.
+    """`silu` of `A @ B.T` convolved along the tokens of A `[..., tokens, K]`, by the taps w `[N, width]`.
 
     Without `state`, zeros come before each sequence and the result is D. With it, the `[..., width - 1, N]`
     projections that came before, the result is `(D, new_state)`.

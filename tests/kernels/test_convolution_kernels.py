@@ -25,11 +25,21 @@ CASES = {
     "forward": (with_mode(FORWARD, "separate"), Config(), "sm75", "s3 c40 t65"),
     "backward": (with_width(BACKWARD, 7), Config(tile_m=16, tile_n=32), "sm80", "s3 c40 t63"),
     "ping-pong": (FUSED, PINGPONG, "sm90a", "b3 s86 N72 K64"),
-    "short tile": (with_width(FUSED, 8), PIPELINED.apply({"tile_m": 16, "tile_n": 48}), "sm90a", "b9 s5 N50 K64"),
+    "short tile": (
+        with_width(FUSED, 8),
+        PIPELINED.apply({"tile_m": 16, "tile_n": 48}),
+        "sm90a",
+        "b9 s5 N50 K64",
+    ),
     "mma.sync": (load_spec("gemm_conv_silu", "fp16"), AMPERE, "sm86", "b2 s65 N72 K64"),
-    "split": (without_state(FUSED), PIPELINED.apply({"splits": 2, "store": "tma"}), "sm90a", "b2 s65 N33 K128"),
+    "split": (
+        without_state(FUSED),
+        PIPELINED.apply({"splits": 2, "store": "tma"}),
+        "sm90a",
+        "b2 s65 N33 K128",
+    ),
     "naive": (with_width(FUSED, 2), Config(), "sm80", "b2 s9 N9 K9"),
-}  # fmt: skip
+}
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -89,10 +99,18 @@ def test_prefill_gets_the_fused_epilogue(target):
     ("spec", "reason"),
     [
         (FORWARD.with_tensors({"x": {"dtype": "bf16"}}), "takes fp32"),
-        (FORWARD.revised(ops=[{**dict(FORWARD.ops[0]), "output": "z"}, {"op": "relu", "inputs": ["z"], "output": "y"}]), "alone"),
+        (
+            FORWARD.revised(
+                ops=[{**dict(FORWARD.ops[0]), "output": "z"}, {"op": "relu", "inputs": ["z"], "output": "y"}]
+            ),
+            "alone",
+        ),
         (FUSED.with_tensors({"D": {"layout": "column"}}), "only the weight"),
-        (FUSED.revised(ops=[{**dict(op), "op": op.op.replace("silu", "elu")} for op in FUSED.ops]), "in the form"),
+        (
+            FUSED.revised(ops=[{**dict(op), "op": op.op.replace("silu", "elu")} for op in FUSED.ops]),
+            "in the form",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_spec_of_another_form_is_declined_with_the_reason(spec, reason):
     assert reason in obstacle(Config(), Problem.of(spec, ARCHITECTURES["sm90a"], spec.shapes[0]))

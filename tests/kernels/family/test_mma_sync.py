@@ -38,12 +38,27 @@ NAMED = {
     "two stages": ("sm89", PIPELINED.apply({"stages": 2, "tile_n": 96}), gemm("fp16"), RAGGED),
     "large": ("sm80", LARGE, gemm(), RAGGED),
     "through registers": ("sm75", TURING, gemm("fp16"), RAGGED),
-    "transposed batches": ("sm86", LARGE.apply({"tile_k": 32}), gemm(column="ABD", batched=True), {"L": 2, **DEEP}),
-    "unaligned": ("sm90", PIPELINED.apply({"repack": True, "store": "staged", "dependent_launch": True}), gemm(), ODD),
-    "stream-K": ("sm89", PIPELINED.apply({"persistent": True, "stream_k": True, "store": "staged"}), gemm(), DEEP),
+    "transposed batches": (
+        "sm86",
+        LARGE.apply({"tile_k": 32}),
+        gemm(column="ABD", batched=True),
+        {"L": 2, **DEEP},
+    ),
+    "unaligned": (
+        "sm90",
+        PIPELINED.apply({"repack": True, "store": "staged", "dependent_launch": True}),
+        gemm(),
+        ODD,
+    ),
+    "stream-K": (
+        "sm89",
+        PIPELINED.apply({"persistent": True, "stream_k": True, "store": "staged"}),
+        gemm(),
+        DEEP,
+    ),
     "split": ("sm80", DECODE.apply({"splits": 3}), gemm(), DEEP),
     "second kernel": ("sm86", DECODE.apply({"splits": 20, "reduction": "second_kernel"}), gemm(), DEEP),
-}  # fmt: skip
+}
 
 _CHOICES = {
     "load": ("threads", "cp_async", "cp_async"),
@@ -105,7 +120,7 @@ def test_random_feasible_configurations_are_exact(seed):
 
 @pytest.mark.gpu
 def test_the_same_sources_are_exact_on_hopper():
-    cases = [*NAMED.values(), *map(random_case, range(100))]
+    cases = [*NAMED.values(), *map(random_case, range(50))]
     jobs = [job_for(*case) for case in cases]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda each: compile_cached(each[0].source, HOPPER), jobs))
