@@ -73,7 +73,7 @@ async def _optimize(request: Request) -> Result:
                     result = await _alone(driver, request)
                 result.exported = await driver.call("export_kernel", directory=str(request.out.resolve()))
             except BaseException:
-                if driver.rows:
+                if driver.is_resumable:
                     console.print(f"The run is kept. {_way_on(driver, request)}")
                 raise
             return result
