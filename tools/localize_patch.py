@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from vibegemm.kernels.candidate.header import parse_header
 from vibegemm.kernels.candidate.regions import COMPUTE_REGIONS, find_regions, make_diff, merge
 from vibegemm.kernels.cost.model import estimate
 from vibegemm.kernels.cost.search import shortlist
@@ -60,6 +61,8 @@ class Localised(Answer):
     shapes: list[str]
     changes: dict[str, Any]
     """To the family's configuration, where the variant calls for some."""
+    constraints: list[str]
+    """What the patch asks of shapes and layouts."""
     groups: list[PatchGroup]
     opened: list[str]
     repairs_left: int
@@ -140,6 +143,10 @@ def localize_patch(
             backbone=head.id,
             shapes=[format_shape(goal.spec, shape) for shape in goal.shapes],
             changes={key: value for key, value in asdict(config).items() if value != before[key]},
+            constraints=[
+                str(each)
+                for each in parse_header(offer.proposal or offer.example or source).preconditions or ()
+            ],
             groups=[
                 PatchGroup(
                     name=group.name,

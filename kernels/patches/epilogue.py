@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vibegemm.kernels.patches import indices
 from vibegemm.kernels.patches.fusion import Fusion, pair_span
@@ -92,11 +92,14 @@ class Epilogue(Emitter):
         self.stages: list[Function | Reduction] = []
         """In the order in which they must be defined."""
         self._functions: dict[str, Function] = {}
+        self._begun: set[str] = set()
         self._reductions: dict[str, Reduction] = {}
 
     def function_of(self, name: str) -> Function:
         if name not in self._functions:
-            self._functions[name] = self.function(name, self._fusion.positions[name])
+            self._begun.add(name)
+            function = self.function(name, self._fusion.positions[name])
+            self._functions[name] = replace(function, is_kept=name in self._fusion.kept)
             self.stages.append(self._functions[name])
         return self._functions[name]
 
@@ -105,8 +108,8 @@ class Epilogue(Emitter):
         return super().element(name, self._fusion.positions.get(str(name), position))
 
     def given(self, name: str, position: Position) -> str | None:
-        if name in self._functions:
-            return f"{self._functions[name].name}(r, c)"
+        if name in self._functions or (name in self._fusion.kept and name not in self._begun):
+            return f"{self.function_of(name).name}(r, c)"
         if name in self.program.sums:
             return f"sum_of({self.program.sums.index(name)}, r, c)"
         if name in self._fusion.row_reductions:

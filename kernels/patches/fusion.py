@@ -128,6 +128,24 @@ class Fusion:
         )
 
     @cached_property
+    def kept(self) -> frozenset[str]:
+        """For each reduction, the last value before it that is all that later work needs of the sums."""
+        steps, found = self.program.steps, set()
+        stored = [*self.handed_on, *(name for name in self.program.spec.outputs if name in self.positions)]
+        for index, reduction in enumerate(self.row_reductions):
+            earlier = self.program.upstream(reduction)
+            for name in reversed(self.in_epilogue):
+                known = {name, *self.row_reductions[: index + 1]}
+                rest = graph.needed(
+                    {each: steps[each] for each in self.positions if each not in known}, stored
+                )
+                is_enough = all(step.output not in self.program.sums for step in rest)
+                if name in earlier and is_enough and "n" in indices.reads(self.positions[name]):
+                    found.add(name)
+                    break
+        return frozenset(found)
+
+    @cached_property
     def side_steps(self) -> tuple[Step, ...]:
         """What the epilogue needs that does not depend on the product."""
         steps = self.program.steps

@@ -23,6 +23,8 @@ class Function:
     name: str
     statements: tuple[str, ...]
     result: str
+    is_kept: bool = False
+    """Whether it is worked out for all of a thread's elements where it is defined."""
 
 
 @dataclass(frozen=True)

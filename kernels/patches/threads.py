@@ -77,7 +77,7 @@ def fetches(loads: Sequence[Load], layout: Layout, interleaved: bool) -> list[Fe
 def can_hold(config: Config, row_bytes: float) -> bool:
     """Roughly, before there is a layout: whether early loads of this much for each row of a tile will fit."""
     threads = 128 * (1 if config.schedule == "pingpong" else config.consumers)
-    return config.tile_m * (config.tile_n + row_bytes / 4) / threads <= 232 - _WORKING_REGISTERS
+    return config.tile_m * (config.tile_n + row_bytes / 4) / threads <= 240 - _WORKING_REGISTERS
 
 
 def _spare_registers(layout: Layout) -> int:
@@ -86,5 +86,5 @@ def _spare_registers(layout: Layout) -> int:
         return layout.launch_registers - layout.registers
     if isinstance(layout, WgmmaLayout) and not layout.sums_apart:
         held = layout.accumulators + layout.held_chunks * layout.chunk_columns // 4
-        return layout.register_limit - held - layout.extension.registers - _WORKING_REGISTERS
+        return layout.register_limit - held - _WORKING_REGISTERS
     return 0

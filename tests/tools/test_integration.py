@@ -170,9 +170,7 @@ def test_each_group_is_one_link_of_the_chain(scripted):
     chain = commit(run_id, proposal=located["proposal"])["chain"]
     assert [link["group"] for link in chain] == ["paired_products", "epilogue", "after_gemm"]
     source, blobs = backbone, read_run(run_id).ledger
-    for link, added in zip(
-        chain, ["? b1_map", "get_y = ", "void __launch_bounds__(1024)"], strict=True
-    ):
+    for link, added in zip(chain, ["? b1_map", "get_y = ", "void __launch_bounds__(1024)"], strict=True):
         assert link["parent"] == digest(source.encode()) and added not in source
         source = apply_diff(source, blobs.load(link["patch"]))
         assert link["result"] == digest(source.encode()) and added in source

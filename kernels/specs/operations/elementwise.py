@@ -16,6 +16,7 @@ from vibegemm.kernels.specs.sizes import broadcast
 TANH_ERROR = 2.0**-11
 """The relative error that the PTX manual allows `tanh.approx.f32`."""
 _FEW_ULPS = 2.0**-21
+_SMALLEST_NORMAL = 2.0**-126
 
 
 class _Slope(Attributes):
@@ -107,8 +108,8 @@ ROWS = (
     _row("sub", lambda xp, x, y: x - y, "{0} - {1}"),
     _row("mul", lambda xp, x, y: x * y, "{0} * {1}"),
     _row("div", lambda xp, x, y: x / y, "__fdividef({0}, {1})"),
-    _row("min", lambda xp, x, y: xp.minimum(x, y), "fminf({0}, {1})"),
-    _row("max", lambda xp, x, y: xp.maximum(x, y), "fmaxf({0}, {1})"),
+    _row("min", lambda xp, x, y: xp.minimum(x, y), "{0} < {1} || isnan({0}) ? {0} : {1}"),
+    _row("max", lambda xp, x, y: xp.maximum(x, y), "{0} > {1} || isnan({0}) ? {0} : {1}"),
     _row("pow", lambda xp, x, y: xp.power(x, y), "powf({0}, {1})"),
     _row("identity", lambda xp, x: x, "{0}"),
     _row("neg", lambda xp, x: -x, "-({0})"),
@@ -117,11 +118,16 @@ ROWS = (
     _row("sqrt", lambda xp, x: xp.sqrt(x), "sqrtf({0})"),
     _row("rsqrt", lambda xp, x: 1 / xp.sqrt(x), "rsqrtf({0})"),
     _row(
-        "exp", lambda xp, x: xp.exp(x), "__expf({0})", slack=lambda xp, x: _FEW_ULPS * xp.abs(x) * xp.exp(x)
+        "exp",
+        lambda xp, x: xp.exp(x),
+        body="""float power;
+                asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(1.44269504f * x));
+                return power;""",
+        slack=lambda xp, x: _FEW_ULPS * xp.abs(x) * xp.exp(x) + _SMALLEST_NORMAL,
     ),
     _row("log", lambda xp, x: xp.log(x), "__logf({0})", slack=lambda xp, x: _FEW_ULPS),
     _row("erf", lambda xp, x: 1 - _erfc(xp, x), "erff({0})"),
-    _row("relu", lambda xp, x: xp.maximum(x, 0.0), "fmaxf({0}, 0.0f)"),
+    _row("relu", lambda xp, x: xp.maximum(x, 0.0), "{0} < 0.0f ? 0.0f : {0}"),
     _row(
         "leaky_relu",
         lambda xp, x, negative_slope: xp.where(x < 0, negative_slope * x, x),
