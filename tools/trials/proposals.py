@@ -13,7 +13,7 @@ from vibegemm.kernels.family.render import render
 from vibegemm.kernels.specs import load_spec, parse_shape
 from vibegemm.knowledge.compatibility import unmet
 from vibegemm.knowledge.facets import facts
-from vibegemm.knowledge.ranking import family_space
+from vibegemm.knowledge.ranking import ends, family_space
 from vibegemm.knowledge.repository import repository
 from vibegemm.knowledge.route import is_feasible, settings
 from vibegemm.knowledge.space import Space, Trajectory, applicable
@@ -21,7 +21,7 @@ from vibegemm.sandbox.judge import Judge, Task
 from vibegemm.sandbox.reports import CheckReport
 
 CASES = (("bf16", "520x776x456"), ("fp16", "257x263x311"), ("bf16", "16x1024x2048"), ("fp16", "1024x768x512"))
-_TRAJECTORIES = 6
+_TRAJECTORIES = 4
 _DRAWS = 10
 _AT_ONCE = 8
 
@@ -37,22 +37,17 @@ class Proposal:
 
 
 def sample(architecture: Architecture, count: int, seed: int) -> list[Proposal]:
-    """Distinct ends of random trajectories: half over all records with a recipe, half over the curated."""
-    generator, known = random.Random(seed), repository()
-    records = [record for record in known.select(architecture.name) if record.recipe]
-    cases = []
+    """Distinct ends of random trajectories, drawn in turn from each case."""
+    generator = random.Random(seed)
+    draws = []
     for dtype, text in CASES:
         spec = load_spec("gemm", dtype)
         shape = parse_shape(spec, text)
         problem = Problem.of(spec, architecture, shape)
-        task = Task(spec, architecture, (shape,))
-        whole = Space(known, applicable(records, [facts(problem)]), architecture.name)
-        cases += [(task, problem, whole), (task, problem, family_space(known, (problem,)))]
+        draws.append((Task(spec, architecture, (shape,)), _random_ends(problem, generator)))
     found: dict[Config, Proposal] = {}
-    for task, problem, space in itertools.islice(itertools.cycle(cases), 100 * count):
-        # Most random trajectories prune down to a plain kernel, and those are easy, so take the richest.
-        ends = (_end(space.sample(generator), problem, generator) for _ in range(_TRAJECTORIES))
-        config = max(ends, key=lambda each: len(each.recipe()))
+    for task, configs in itertools.islice(itertools.cycle(draws), 10 * count):
+        config = next(configs)
         found.setdefault(config, Proposal(task, config))
         if len(found) == count:
             break
@@ -65,6 +60,20 @@ def judge_all(judge: Judge, proposals: list[Proposal]) -> Iterator[tuple[Proposa
     with ThreadPoolExecutor(_AT_ONCE) as threads:
         reports = threads.map(lambda proposal: judge.check(proposal.task, proposal.source), proposals)
         yield from zip(proposals, reports, strict=True)
+
+
+def _random_ends(problem: Problem, generator: random.Random) -> Iterator[Config]:
+    """In turn: from all records with a recipe, from the curated ones, and from what the planner ranks."""
+    known, architecture = repository(), problem.architecture.name
+    records = (record for record in known.select(architecture) if record.recipe)
+    whole = Space(known, applicable(records, [facts(problem)]), architecture)
+    curated = family_space(known, (problem,))
+    while True:
+        for space in (whole, curated):
+            # Most random trajectories prune down to a plain kernel, and those are easy, so take the richest.
+            drawn = (_end(space.sample(generator), problem, generator) for _ in range(_TRAJECTORIES))
+            yield max(drawn, key=lambda each: len(each.recipe()))
+        yield generator.choice([*ends((problem,))] or [Config()])
 
 
 def _end(trajectory: Trajectory, problem: Problem, generator: random.Random) -> Config:
