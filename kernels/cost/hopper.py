@@ -54,7 +54,7 @@ class Rates:
     deferred: float = 0.673
     """The share of a deferred store that still shows."""
     shadow: float = 0.451
-    """The share of a ping-pong epilogue that shows although it is hidden."""
+    """The share of a ping-pong store that still shows."""
     meeting: float = 1.47
     meeting_part: float = 0.0263
     meeting_port: float = 49.9e3
@@ -84,11 +84,12 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100) -> 
 
     block = _k_block(layout, problem, rates, busy, crowded=waves > 1 and not config.persistent)
     loop = cdiv(k_blocks, parts) * block
-    store = _store(layout, problem, rates)
+    stores, arithmetic = _epilogue(layout, problem, rates)
+    store = stores + arithmetic
     if config.schedule == "pingpong":
-        between = max(store - loop, 0) / 2 + rates.shadow * store
+        between = max(store - loop, 0) / 2 + rates.shadow * stores
     else:
-        between = rates.tile + store * (rates.deferred if config.defer_store else 1)
+        between = rates.tile + arithmetic + stores * (rates.deferred if config.defer_store else 1)
     if layout.specialised and not config.persistent:
         between += rates.launch
     compute = waves * loop + (waves - 1) * between
@@ -158,8 +159,8 @@ def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, 
     return slowest * (1 if layout.specialised else 1.15)
 
 
-def _store(layout: WgmmaLayout, problem: Problem, rates: Rates) -> float:
-    """One tile's epilogue."""
+def _epilogue(layout: WgmmaLayout, problem: Problem, rates: Rates) -> tuple[float, float]:
+    """What one tile's takes to move its data, and what it spends on a variant's own work."""
     config, extension = layout.config, layout.extension
     elements = min(config.tile_m, problem.m) * layout.tile_columns
     rate = {"tma": rates.tma_store, "staged": rates.staged_store, "direct": rates.direct_store}[config.store]
@@ -168,7 +169,7 @@ def _store(layout: WgmmaLayout, problem: Problem, rates: Rates) -> float:
     warps = min(layout.tile_warps, layout.storing_warps)
     exchange = 2 * rates.latency * config.fuse_rows
     moved = elements * (2 / rate + extension.element_bytes / rates.tma_store)
-    return moved + arithmetic * max(1, 6 / warps) + exchange
+    return moved, arithmetic * max(1, 6 / warps) + exchange
 
 
 def _traffic(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, waves: int) -> float:

@@ -129,7 +129,7 @@ def _schedules(tile: Config, tiles: int, problem: Problem) -> Iterator[Config]:
         schedules = [persistent]
         if config.tile_m * config.tile_n > 128 * 208:
             schedules.append(_changed(persistent, defer_store=True))
-        elif (config.tile_n if config.swap else config.tile_m) in (64, 128):
+        elif (config.tile_n if config.swap else config.tile_m) in (64, 128, 192):
             schedules.append(_changed(persistent, schedule="pingpong", consumers=2))
         yield from schedules
         if problem.k >= 4096 and config.tile_m * config.tile_n >= 128 * 128:

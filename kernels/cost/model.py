@@ -32,4 +32,5 @@ def _product_alone(layout: Layout, problem: Problem) -> float:
         case MmaSyncLayout():
             return ampere.microseconds(layout, problem)
     # One thread's walk along K is serial, however few threads there are.
-    return 5 + problem.k / 20 + problem.batch * problem.m * problem.n * problem.k / _NAIVE_MULTIPLY_ADDS
+    on_h100 = 5 + problem.k / 20 + problem.batch * problem.m * problem.n * problem.k / _NAIVE_MULTIPLY_ADDS
+    return on_h100 * ampere.H100.memory_bytes / ampere.card_of(problem.architecture).memory_bytes
