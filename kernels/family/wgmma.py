@@ -153,6 +153,11 @@ class WgmmaLayout(TiledLayout):
         return self.config.tile_m < 64 and not self.config.swap
 
     @property
+    def clears_sums(self) -> bool:
+        """Whether the epilogue needs the accumulators' registers back as it goes."""
+        return self.config.persistent and (self.config.store == "staged" or self.sums_in_place)
+
+    @property
     def streams_output(self) -> bool:
         return self.config.cache_policy.endswith("output")
 
