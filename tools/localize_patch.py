@@ -7,7 +7,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from vibegemm.kernels.candidate.header import parse_header
-from vibegemm.kernels.candidate.regions import COMPUTE_REGIONS, find_regions, make_diff, merge
+from vibegemm.kernels.candidate.regions import (
+    COMPUTE_REGIONS,
+    SUPPORT_REGIONS,
+    find_regions,
+    make_diff,
+    merge,
+)
 from vibegemm.kernels.cost.model import estimate
 from vibegemm.kernels.cost.search import shortlist
 from vibegemm.kernels.errors import InputError
@@ -18,7 +24,7 @@ from vibegemm.kernels.family.render import render
 from vibegemm.kernels.family.specialists import specialist_of
 from vibegemm.kernels.patches.confinement import Claim, fixed_text
 from vibegemm.kernels.patches.foreign import scalar_patch
-from vibegemm.kernels.patches.groups import APPENDED, groups_of
+from vibegemm.kernels.patches.groups import APPENDED, Group, groups_of
 from vibegemm.kernels.patches.points import InsertionPoint, insertion_points
 from vibegemm.kernels.specs import builtin_ids, format_shape, load_spec
 from vibegemm.kernels.specs.model import SIXTEEN_BIT
@@ -100,38 +106,22 @@ def localize_patch(
     """
     with settled(run_id) as run:
         goal, head, source = _goal(run, variant, shapes), run.head, run.text(run.head)
-        marked = list(dict.fromkeys(region.name for region in find_regions(source)))
-        if not set(marked) & set(COMPUTE_REGIONS):
+        marked = [region.name for region in find_regions(source) if region.name in COMPUTE_REGIONS]
+        if not marked:
             raise InputError(
                 f"The head, {head.id}, marks no region. In a step of your own, put '// region NAME' and "
                 f"'// endregion' around its parts, for NAME in {', '.join(COMPUTE_REGIONS)}."
             )
         config = _configuration(run, goal)
         offer = (
-            _foreign_offer(run, goal, config)
-            if head.config is None
-            else _family_offer(run, goal, head.config, config)
+            _family_offer(run, goal, head.config, config)
+            if head.config
+            else _foreign_offer(run, goal, config)
         )
-        layout = lay_out(head.config, run.goal.spec, run.architecture) if head.config else None
         groups = groups_of(goal.spec, config if head.config else Config())
-        claims = [
-            Claim(each.name, tuple(dict.fromkeys([each.placement, *dict(each.ranking), APPENDED])))
-            for each in groups
-        ]
-        localisation = Localisation(claims=claims, fixed_text=offer.fixed_text)
-        step = run.open(
-            Opened(
-                title=f"Fuse {goal.spec.variant_id}",
-                guidance=" ".join(
-                    [*(f"{each.name}: {each.summary}" for each in groups), offer.advice]
-                ).strip(),
-                config=config if head.config else None,
-                proposal=offer.proposal and run.ledger.store(offer.proposal),
-                example=offer.example and run.ledger.store(offer.example),
-                variant=goal,
-                localisation=run.ledger.store(localisation.model_dump_json()),
-            )
-        )
+        described = [_described(run, group) for group in groups]
+        header = parse_header(offer.proposal or offer.example or source)
+        step = run.open(_opened(run, goal, config, groups, offer))
         if offer.proposal:
             judge().precompile(run.task(goal), [offer.proposal])
         before = asdict(head.config or config)
@@ -143,28 +133,40 @@ def localize_patch(
             backbone=head.id,
             shapes=[format_shape(goal.spec, shape) for shape in goal.shapes],
             changes={key: value for key, value in asdict(config).items() if value != before[key]},
-            constraints=[
-                str(each)
-                for each in parse_header(offer.proposal or offer.example or source).preconditions or ()
-            ],
-            groups=[
-                PatchGroup(
-                    name=group.name,
-                    operations=list(group.operations),
-                    second_kernel=group.placement == APPENDED,
-                    summary=group.summary,
-                    insertion_points=insertion_points(
-                        group, source, None if isinstance(layout, str) else layout
-                    ),
-                )
-                for group in groups
-            ],
-            opened=list(
-                dict.fromkeys(["launch header", *marked, "parameters", "shared_storage", "helpers", APPENDED])
-            ),
+            constraints=[str(each) for each in header.preconditions or ()],
+            groups=described,
+            opened=["launch header", *dict.fromkeys(marked), *SUPPORT_REGIONS],
             repairs_left=run.repairs_left,
             next=f"{offer.advice} {next_move(run)}".strip(),
         )
+
+
+def _described(run: Run, group: Group) -> PatchGroup:
+    layout = run.head.config and lay_out(run.head.config, run.goal.spec, run.architecture)
+    return PatchGroup(
+        name=group.name,
+        operations=list(group.operations),
+        second_kernel=group.placement == APPENDED,
+        summary=group.summary,
+        insertion_points=insertion_points(
+            group, run.text(run.head), None if isinstance(layout, str) else layout
+        ),
+    )
+
+
+def _opened(run: Run, goal: Goal, config: Config, groups: list[Group], offer: _Offer) -> Opened:
+    claims = [Claim(each.name, (each.placement, *dict(each.ranking), APPENDED)) for each in groups]
+    summaries = " ".join(f"{each.name}: {each.summary}" for each in groups)
+    store = run.ledger.store
+    return Opened(
+        title=f"Fuse {goal.spec.variant_id}",
+        guidance=f"{summaries} {offer.advice}".strip(),
+        config=run.head.config and config,
+        proposal=offer.proposal and store(offer.proposal),
+        example=offer.example and store(offer.example),
+        variant=goal,
+        localisation=store(Localisation(claims=claims, fixed_text=offer.fixed_text).model_dump_json()),
+    )
 
 
 def _goal(run: Run, variant: str, shapes: list[str] | None) -> Goal:
@@ -205,16 +207,17 @@ def _configuration(run: Run, goal: Goal) -> Config:
     def feasible(configs: list[Config]) -> list[Config]:
         return [each for each in configs if not any(obstacle(each, problem) for problem in posed)]
 
-    near = [each for forms in _forms(run.head.config) for each in feasible(forms)] if run.head.config else []
+    near = feasible(list(_forms(run.head.config))) if run.head.config else []
     return min(near or feasible([*shortlist(posed[0], _FALLBACKS), Config()]), key=cost)
 
 
-def _forms(config: Config) -> Iterator[list[Config]]:
+def _forms(config: Config) -> Iterator[Config]:
     """Without fused rows and with them: the configuration, and then with ever simpler stores."""
     fused = replace(config, fuse_rows=True, band=1, stream_k=False, cluster_n=1)
     for base in (replace(config, fuse_rows=False), fused):
-        at_once = replace(base, defer_store=False)
-        yield [base, at_once, replace(at_once, store="direct", cache_policy="default")]
+        yield base
+        yield replace(base, defer_store=False)
+        yield replace(base, defer_store=False, store="direct", cache_policy="default")
 
 
 def _family_offer(run: Run, goal: Goal, old: Config, new: Config) -> _Offer:
@@ -237,7 +240,7 @@ def _foreign_offer(run: Run, goal: Goal, config: Config) -> _Offer:
     is_generated = not spec.is_plain and not specialist_of(spec)
     patch = scalar_patch(source, run.goal.spec, spec, run.architecture) if is_generated else None
     if patch is None:
-        advice = "No patch can be generated for this kernel. `example` is the family's own for the variant."
+        advice = "No patch can be generated for this kernel. `example` shows the family's own, to read."
         return _Offer(example=render(config, spec, run.architecture), advice=advice, fixed_text=fixed)
     if patch.missing_call is None:
         return _Offer(proposal=patch.source, fixed_text=fixed)

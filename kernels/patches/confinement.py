@@ -130,8 +130,8 @@ def stages(backbone: str, candidate: str, claims: Sequence[Claim]) -> list[str]:
         region = next((name for name in claim.regions if name in changed), None)
         if region is None:
             raise InputError(
-                f"The group {claim.group} has no patch: none of {', '.join(claim.regions)} is changed. "
-                "Every group must be integrated."
+                f"The group {claim.group} has no patch, and every group needs one. "
+                f"Change one of {', '.join(dict.fromkeys(claim.regions))}."
             )
         owners.setdefault(region, index)
     # What all groups need, such as the header and the parameters, goes with the first.

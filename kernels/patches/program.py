@@ -45,7 +45,7 @@ class Program:
         return tuple(dict.fromkeys(name for step in self.products for name in step.names))
 
     def is_window(self, operand: str) -> bool:
-        """Whether it is some of the rows of an input, which a tensor map can pick out in place."""
+        """Whether it is some of the rows of an input, which a mainloop may read in place."""
         step = self.steps.get(operand)
         if step is None or step.operation.name != "slice" or step.inputs[0] not in self.spec.inputs:
             return False

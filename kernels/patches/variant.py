@@ -21,6 +21,8 @@ from vibegemm.kernels.specs.sizes import MAX_SIZE
 
 _ROPE_SPANS = (16, 32, 64, 128, 256)
 _REDUCTION_REGISTERS = 8
+_MAX_EXTRAS, _MAX_ARGUMENTS = 10, 40
+"""What a launch header has room for beside a backbone's own."""
 
 
 @dataclass(frozen=True)
@@ -42,14 +44,17 @@ class Variant:
         self.fusion, self.program = fusion, fusion.program
         self.around = Surroundings(fusion)
         self.stores = [Store(fusion, name, buffer) for name, buffer in self.around.exports]
-        self.loads = list(self._new_epilogue().loads.values())
+        epilogue, _ = self.code(Config())
+        self.loads = list(epilogue.loads.values())
         self.product = product_for(fusion, self.stores)
-
-    def _new_epilogue(self) -> Epilogue:
-        epilogue = Epilogue(self.fusion, self.around.readable)
-        for store in self.stores:
-            epilogue.function_of(store.value)
-        return epilogue
+        require(
+            len(self.around.kernels) + len(fusion.handed_on) + len(fusion.row_reductions) <= _MAX_EXTRAS,
+            f"it needs more than {_MAX_EXTRAS} kernels and workspaces beside the GEMM, so split the spec",
+        )
+        require(
+            all(len(each.signature.arguments) <= _MAX_ARGUMENTS for each in (epilogue, *self.around.kernels)),
+            f"one kernel needs more than {_MAX_ARGUMENTS} pointers, strides and sizes, so split the spec",
+        )
 
     def extension(self, config: Config) -> Extension:
         """Raises `InfeasibleError` where the work does not fit this configuration."""
@@ -132,7 +137,7 @@ class Variant:
 
     def code(self, config: Config) -> tuple[Epilogue, list[Write]]:
         """The epilogue, whose signature then has all that its stores need too."""
-        epilogue = self._new_epilogue()
+        epilogue = Epilogue(self.fusion, self.around.readable)
         signature, writes = epilogue.signature, []
         for index, store in enumerate(self.stores):
             function, method = epilogue.function_of(store.value), store.method(config)
@@ -157,7 +162,7 @@ def _variant(spec: Spec, reach: Reach) -> Variant:
 
 def variant_of(spec: Spec, config: Config) -> Variant:
     """Raises `InfeasibleError` for a spec that no backbone can serve."""
-    windows = config.load == "tma" and not config.repack
+    windows = (config.load == "tma" or config.mma == "mma_sync") and not config.repack
     if config.mma == "scalar" or config.swap:
         return _variant(spec, Reach(windows=windows))
     weights = len(program_of(spec).products)

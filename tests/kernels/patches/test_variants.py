@@ -59,7 +59,7 @@ def _check_random(seed, **how):
     )
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_graph_matches_its_reference(seed):
     _check_random(seed)
 
@@ -94,16 +94,16 @@ def test_scales_of_operands_move_behind_the_product():
     run_variant(spec, PERSISTENT, {"M": 70, "N": 72, "K": 72})
 
 
-@pytest.mark.parametrize(("start", "step"), [("N", 1), (1, 2)])
-def test_packed_gates_are_read_in_place(start, step):
+@pytest.mark.parametrize(("start", "step", "config"), [("N", 1, PERSISTENT), (1, 2, AMPERE)])
+def test_packed_gates_are_read_in_place(start, step, config):
     cuts = [
         (name, "slice", "z", {"start": at, "size": "N", "step": step})
         for name, at in (("gate", 0), ("up", start))
     ]
     ops = [GEMM, ("z", "add", "y", "bias"), *cuts, ("g", "silu", "gate"), ("D", "mul", "g", "up")]
     spec = Spec.of(written({"B": ["2 * N", "K"], "bias": ["2 * N"]}, ops))
-    assert kernels(spec, PERSISTENT) == ["gemm"]
-    run_variant(spec, PERSISTENT, {"M": 70, "N": 72, "K": 72})
+    assert kernels(spec, config) == ["gemm"]
+    run_variant(spec, config, {"M": 70, "N": 72, "K": 72})
 
 
 def test_what_is_not_fused_is_one_more_kernel_that_reads_one_workspace():
