@@ -86,6 +86,8 @@ class Court:
                 threading.Thread(target=self._disassemble_early, args=[runnable], daemon=True).start()
                 hearing.on_gpu(build, runnable, gpu)
         except RejectedError as error:
+            if error.rejection.verdict == "wrong_result":
+                hearing.notes += _other_dtype(task, source)
             return hearing.report(error.rejection)
         return hearing.report(None)
 
@@ -163,6 +165,19 @@ class Court:
 
 def _sms(task: Task, gpu: Gpu | None) -> int:
     return gpu.sms if gpu else task.architecture.typical_sms
+
+
+def _other_dtype(task: Task, source: str) -> list[str]:
+    """Pointers carry no type, so a kernel written for the other 16-bit format merely gives nonsense."""
+    stated = {tensor.dtype for tensor in task.spec.tensors.values()}
+    for ours, other in (("fp16", "bf16"), ("bf16", "fp16")):
+        if (
+            ours in stated
+            and f"{DTYPES[other].include}" in source
+            and f"{DTYPES[ours].include}" not in source
+        ):
+            return [f"The tensors are {ours}, and the source seems written for {other}. Check the dtype."]
+    return []
 
 
 def _admit(task: Task, header: Header, gpu: Gpu | None) -> None:

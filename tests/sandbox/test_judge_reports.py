@@ -96,6 +96,12 @@ def test_bad_input_is_refused_with_its_cause(shape, source, cause):
         judge().check(task(shape), source)
 
 
+def test_a_kernel_for_the_other_16_bit_format_is_told_so():
+    report = judge().check(task("8x8x8", dtype="bf16"), changed(ONLY_SMALL))
+    assert report.verdict == "wrong_result"
+    assert "written for fp16" in report.notes[-1]
+
+
 def test_nothing_is_timed_without_a_gpu():
     with pytest.raises(MachineError, match="needs a GPU"):
         judge().measure(task(), {"honest": HONEST})
