@@ -171,11 +171,7 @@ def _other_dtype(task: Task, source: str) -> list[str]:
     """Pointers carry no type, so a kernel written for the other 16-bit format merely gives nonsense."""
     stated = {tensor.dtype for tensor in task.spec.tensors.values()}
     for ours, other in (("fp16", "bf16"), ("bf16", "fp16")):
-        if (
-            ours in stated
-            and f"{DTYPES[other].include}" in source
-            and f"{DTYPES[ours].include}" not in source
-        ):
+        if ours in stated and f"cuda_{other}.h" in source and f"cuda_{ours}.h" not in source:
             return [f"The tensors are {ours}, and the source seems written for {other}. Check the dtype."]
     return []
 
