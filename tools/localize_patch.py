@@ -142,7 +142,7 @@ def localize_patch(
 
 
 def _described(run: Run, group: Group) -> PatchGroup:
-    layout = run.head.config and lay_out(run.head.config, run.goal.spec, run.architecture)
+    layout = lay_out(run.head.config, run.goal.spec, run.architecture) if run.head.config else None
     return PatchGroup(
         name=group.name,
         operations=list(group.operations),

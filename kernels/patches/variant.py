@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from vibegemm.kernels.dtypes import DTYPES
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import Extension
 from vibegemm.kernels.family.layout import require
@@ -21,6 +20,8 @@ from vibegemm.kernels.specs.sizes import MAX_SIZE
 
 _ROPE_SPANS = (16, 32, 64, 128, 256)
 _REDUCTION_REGISTERS = 8
+_REDUCTION_INSTRUCTIONS = 14
+"""Most of which stand for waiting on the other blocks of the row."""
 _MAX_EXTRAS, _MAX_ARGUMENTS = 10, 40
 """What a launch header has room for beside a backbone's own."""
 
@@ -117,7 +118,8 @@ class Variant:
         names = (name for name in fusion.in_epilogue if "n" in indices.reads(fusion.positions[name]))
         operations = (self.program.steps[name].operation for name in names)
         arithmetic = sum(8 if each.slack else each.kind != "layout" for each in operations)
-        return arithmetic + 2 * len(fusion.row_reductions)
+        dealing = 4 * sum(load.can_widen for load in self.loads)
+        return arithmetic + dealing + _REDUCTION_INSTRUCTIONS * len(fusion.row_reductions)
 
     def _element_bytes(self, config: Config) -> float:
         """Weighted: a load costs more if it misses L2, and more again if no register can wait for it."""
@@ -147,12 +149,6 @@ class Variant:
             coordinates = tuple(signature.index(each.text) for each in store.stored if method == "boxes")
             writes.append(Write(store, function, method, f"d{index or ''}", address, coordinates))
         return epilogue, writes
-
-    @property
-    def types(self) -> set[str]:
-        """Those of CUDA that occur in it."""
-        stored = {tensor.dtype for tensor in self.program.spec.tensors.values()}
-        return {DTYPES[name].cuda for name in stored | {each.dtype for each in self.program.values.values()}}
 
 
 @lru_cache(maxsize=1024)

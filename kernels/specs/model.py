@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from vibegemm.kernels.architectures import parse_architecture
 from vibegemm.kernels.candidate.header import explain
 from vibegemm.kernels.candidate.plan import View
-from vibegemm.kernels.dtypes import DTYPES
+from vibegemm.kernels.dtypes import DTYPES, DType
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.expressions import evaluate
 from vibegemm.kernels.specs import graph, sizes
@@ -94,6 +94,12 @@ class Spec(Part):
         """The type of every input, scalar and result. A result's is from before it is stored."""
         given = {name: Value(self.tensors[name].shape, self.tensors[name].dtype) for name in self.inputs}
         return graph.infer(self.primitives, given | dict.fromkeys(self.scalars, Value(())))
+
+    @cached_property
+    def dtypes(self) -> frozenset[DType]:
+        """All that occur, in tensors or by casts."""
+        names = [each.dtype for each in self.tensors.values()] + [each.dtype for each in self.values.values()]
+        return frozenset(DTYPES[name] for name in names)
 
     @cached_property
     def dimensions(self) -> tuple[str, ...]:

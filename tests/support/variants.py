@@ -29,6 +29,7 @@ BACKBONES = (
     replace(HOPPER, tile_m=16, tile_k=128, splits=2, fuse_rows=True),
     replace(HOPPER, splits=2, reduction="second_kernel"),
     replace(HOPPER, swap=True, tile_m=16),
+    replace(HOPPER, tile_m=32, tile_n=16, tile_k=128),
     AMPERE,
     replace(AMPERE, persistent=True, fuse_rows=True),
 )

@@ -1,4 +1,4 @@
-"""Variants and shapes that no kernel and no cost figure was tuned on. They have no targets."""
+"""More variants, at shapes that nothing was tuned on. They have no targets."""
 
 from collections.abc import Mapping
 
@@ -50,7 +50,7 @@ WORKLOADS = (
     Workload(
         "bias_softmax", (Row("8192x1000x2048"),), ops.bias_softmax, _bias_softmax, inputs=_classifier_inputs
     ),
-    Workload("geglu", (Row("4096x9216x2304"),), ops.geglu, _geglu),
+    Workload("geglu", (Row("M=4096,N=9216,K=2304"),), ops.geglu, _geglu),
     Workload("relu_squared", (Row("2048x9216x3072"),), ops.relu_squared, _relu_squared),
     Workload("softcap", (Row("48x64000x2304"),), ops.softcap, _softcap),
 )

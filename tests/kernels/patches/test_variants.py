@@ -142,3 +142,20 @@ def test_a_second_gemm_is_refused_at_its_place():
     spec = Spec.of(written({"W": ["N", "N"]}, [GEMM, ("D", "gemm", "y", "W")]))
     reason = obstacle(Config(), Problem.of(spec, SM90A, {"M": 8, "N": 8, "K": 8}))
     assert "ops[1]" in reason and "two specs" in reason
+
+
+@pytest.mark.gpu
+def test_blocks_that_wait_for_their_row_finish_on_many_streams_at_once():
+    torch = pytest.importorskip("torch")
+    from vibegemm.kernels import ops
+
+    torch.manual_seed(0)
+    a, b, gamma = (torch.randn(shape, device="cuda").bfloat16() for shape in ((2048, 512), (8192, 512), 8192))
+    alone = ops.rmsnorm(a, b, gamma)
+    torch.cuda.synchronize()
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(8)] * 4:
+        with torch.cuda.stream(stream):
+            results.append(ops.rmsnorm(a, b, gamma))
+    torch.cuda.synchronize()
+    assert all(torch.equal(each, alone) for each in results)
