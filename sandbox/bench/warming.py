@@ -1,9 +1,10 @@
 """Compiling everything that a benchmark needs, in parallel and before anything is timed."""
 
+import importlib
 import multiprocessing
 import os
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -33,14 +34,19 @@ def warm(cases: Sequence[Case], *, with_compile: bool) -> None:
     """Fill our cache of binaries, and Inductor's. A failure here recurs, and is reported, in its own row."""
     cores = len(os.sched_getaffinity(0))
     count = max(1, min(cores, len(cases), torch.cuda.mem_get_info()[0] // _BYTES_A_WORKER))
-    # NVRTC releases the interpreter's lock, and torch.compile does not.
-    with gpu_lock(describe(0)), ThreadPoolExecutor(count) as threads:
-        wait([threads.submit(_call, case, workloads()[case.spec].ours) for case in cases])
-    torch.cuda.empty_cache()
-    if with_compile and count > 1:
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(count, context, _start_worker, (cdiv(cores, count),)) as processes:
-            wait([processes.submit(_compile, case) for case in cases])
+    context = multiprocessing.get_context("spawn")
+    # NVRTC releases the interpreter's lock, so threads serve it. torch.compile needs processes.
+    with ProcessPoolExecutor(count, context, _start_worker, (cdiv(cores, count),)) as processes:
+        if with_compile and count > 1:
+            for case in cases:
+                processes.submit(_compile, case)
+        with gpu_lock(describe(0)), ThreadPoolExecutor(count) as threads:
+            for case in cases:
+                threads.submit(_call, case, workloads()[case.spec].ours)
+        torch.cuda.empty_cache()
+        if with_compile:
+            # This takes seconds, which would otherwise be spent once the workers have finished.
+            importlib.import_module("torch._inductor.compile_fx")
 
 
 def _call(case: Case, contender: Contender) -> None:
