@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from vibegemm.kernels.specs import format_shape
 from vibegemm.tools.runs.entries import Goal
@@ -34,7 +35,9 @@ def draw(run: State, image_format: str) -> bytes | None:
     if not panels:
         return None
     # Not pyplot, whose global state is unsafe on a server's threads.
-    figure = Figure(figsize=(11, 6.2 * len(panels)), dpi=120, layout="constrained")
+    figure = Figure(
+        figsize=(11, 6.2 * len(panels)), dpi=120, layout=ConstrainedLayoutEngine(h_pad=0.15, w_pad=0.15)
+    )
     for (axes,), (goal, timed) in zip(figure.subplots(len(panels), squeeze=False), panels, strict=True):
         kernels = [Kernel.of(each) for each in timed]
         _plot(axes, kernels, run.best_of(goal))
@@ -57,7 +60,7 @@ def _plot(axes: Axes, kernels: Sequence[Kernel], best: Candidate | None) -> None
 
     speeds = {place: each.tflops or 0 for place, each in enumerate(kernels)}
     kept = {place: speed for place, speed in speeds.items() if kernels[place].decision == "accepted"}
-    # Clocks drift, so the library's line is what it reached beside each version, and is not quite flat.
+    # Clocks drift, so the library's line is what it reached beside each version, and is not flat.
     library = {
         place + side: speeds[place] / each.speedup_over_cublas
         for place, each in enumerate(kernels)
