@@ -13,7 +13,8 @@ from vibegemm.kernels.family.specialists import Specialist
 from vibegemm.kernels.specs import Spec, Step
 
 _TEMPLATE = "convolution/templates/projection.cu.j2"
-_SEAMS_MICROSECONDS = 1.5
+_KERNEL_MICROSECONDS = 1.5
+"""The latency of a small kernel that follows the product."""
 _RESTART_MICROSECONDS = 0.6
 _LONG_SEQUENCE = 64
 _FORM = (
@@ -96,13 +97,13 @@ class Projection(Specialist):
     def estimate(self, layout: Layout, problem: Problem, usual: float) -> float:
         config, teams = layout.config, _teams(layout.config)
         if teams is None:
-            return usual
+            return usual + _KERNEL_MICROSECONDS
         tokens = max(1, evaluate(self.tokens, problem.values))
         # A thread waits for the state of each sequence that starts in its rows, one after another.
         own_rows = config.tile_m * config.tile_n / (4 * 32 * teams.count * teams.warps)
         waves = cdiv(cdiv(problem.m, config.tile_m) * cdiv(problem.n, config.tile_n), problem.sms)
         has_seams = problem.m > config.tile_m and config.tile_m % tokens != 0
-        return usual + _RESTART_MICROSECONDS * waves * own_rows / tokens + _SEAMS_MICROSECONDS * has_seams
+        return usual + _RESTART_MICROSECONDS * waves * own_rows / tokens + _KERNEL_MICROSECONDS * has_seams
 
 
 def _is_activation(step: Step, operand: str) -> bool:
@@ -119,7 +120,7 @@ def _teams(config: Config) -> Teams | None:
         return None
     if config.mma == "wgmma":
         count = 2 if config.schedule == "pingpong" else 1
-        warps, columns = min(4 * config.consumers // count, config.tile_m // 16), config.tile_n
+        warps, columns = 4 * config.consumers // count, config.tile_n
         room = 40 * 1024
     else:
         # The chunks take the place of the stages, of which there may be only one.

@@ -1,10 +1,11 @@
 """The FP32 convolution and its gradients. Both transpose through shared memory, and are bound by memory."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import ClassVar
 
 from vibegemm.kernels.dtypes import DTYPES
-from vibegemm.kernels.expressions import cdiv
+from vibegemm.kernels.expressions import cdiv, evaluate
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import Extension
 from vibegemm.kernels.family.layout import Layout, require
@@ -14,18 +15,19 @@ from vibegemm.kernels.family.specialists import Specialist
 from vibegemm.kernels.specs import Spec
 
 _STATIC_SHARED_BYTES = 48 * 1024
-_MOST_LOADS = 48
-"""That a thread has in flight, each in a register."""
+_MOST_LOADS = 40
+"""That a thread has in flight."""
 
-# Tokens, channels and runs of tokens.
-_TILES = ((1, 256, 1), (4, 128, 1), (16, 64, 2), (32, 64, 4), (64, 64, 4), (128, 32, 8), (128, 64, 8))
+# Tokens, channels, threads for each channel, and how x is loaded where the card has the choice.
+_SHORT_TILES = ((1, 128, 1, "threads"), (4, 128, 1, "cp_async"), (16, 64, 2, "cp_async"))
+_LONG_TILES = ((64, 32, 4, "cp_async"), (128, 32, 8, "cp_async"))
 
 
 class ConvolutionLayout(Layout):
     """A block takes `tile_m` tokens of `tile_n` channels, with `warps_m` threads for each channel."""
 
     template = "convolution/templates/standalone.cu.j2"
-    uses = frozenset({"tile_m", "tile_n", "warps_m", "load", "blocks_per_sm", "dependent_launch"})
+    uses = frozenset({"tile_m", "tile_n", "warps_m", "load", "dependent_launch"})
 
     def check(self) -> None:
         config, width = self.config, int(self.product.k)
@@ -36,10 +38,17 @@ class ConvolutionLayout(Layout):
         floats = max(config.tile_m + width, config.warps_m * width) * config.tile_n
         require(4 * floats <= _STATIC_SHARED_BYTES, "the tile exceeds 48 KiB of shared memory")
         require(floats <= _MOST_LOADS * self.threads, f"a thread would load more than {_MOST_LOADS} values")
+        require(config.load != "tma", "the rows of x are seldom aligned enough for TMA")
+        require(config.load == "threads" or self.architecture.capability >= (8, 0), "cp.async needs SM80")
         require(
             not config.dependent_launch or self.architecture.capability >= (9, 0),
             "dependent launch needs SM90",
         )
+
+    @cached_property
+    def aligned(self) -> tuple[str, ...]:
+        """None: even its asynchronous copies take one element each."""
+        return ()
 
     @property
     def threads(self) -> int:
@@ -51,6 +60,9 @@ class _Standalone(Specialist):
 
     template: ClassVar[str]
     operations: ClassVar[tuple[str, ...]]
+    tiles: ClassVar[tuple[tuple[int, int, int, str], ...]]
+    covers_halo: ClassVar[bool]
+    """Whether the tiles span all of x, and not just its tokens."""
 
     def __init__(self, spec: Spec, **names: str) -> None:
         """`names` gives the spec's tensor for each of the kernel's."""
@@ -85,27 +97,28 @@ class _Standalone(Specialist):
         return Extension(self.product, self.template, context)
 
     def space(self, problem: Problem, usual: Iterable[Config]) -> Iterator[Config]:
-        early = problem.architecture.capability >= (9, 0)
-        for tokens, channels, runs in _TILES:
-            yield Config(tile_m=tokens, tile_n=channels, warps_m=runs, dependent_launch=early)
-
-    def length(self, problem: Problem) -> int:
-        """What the tiles must cover along a sequence."""
-        return problem.m
+        capability = problem.architecture.capability
+        for tokens, channels, runs, load in self.tiles:
+            tile = Config(tile_m=tokens, tile_n=channels, warps_m=runs, dependent_launch=capability >= (9, 0))
+            yield tile.apply({"load": load}) if capability >= (8, 0) else tile
 
     def estimate(self, layout: Layout, problem: Problem, usual: float) -> float:
         config, halo = layout.config, problem.k - 1
-        blocks = problem.batch * cdiv(problem.n, config.tile_n) * cdiv(self.length(problem), config.tile_m)
-        # A row of a tile also moves its halo, and the rest of the sectors at its two ends.
-        memory = self.spec.traffic(problem.values) / 2.9e6 * (1 + (halo + 4) / config.tile_m / 8)
-        issue = blocks * config.tile_n * (config.tile_m + halo * config.warps_m) / problem.sms / 8000
-        latency = config.tile_m / config.warps_m / 50
-        return (1.5 if config.dependent_launch else 2.5) + latency + max(memory, issue) + 0.1 * issue
+        # Not the problem's M, which the dispatcher rounds up: one token is quite unlike eight.
+        length = evaluate(self.product.m, problem.values) + halo * self.covers_halo
+        blocks = problem.batch * cdiv(problem.n, config.tile_n) * cdiv(length, config.tile_m)
+        # Memory serves long rows of x best, and each run of tokens handles its halo again.
+        memory = self.spec.traffic(problem.values) / 2.9e6 * (1 + min(config.tile_n / config.tile_m, 1) / 20)
+        issue = blocks * config.tile_n * (config.tile_m + halo * config.warps_m) / problem.sms / 4500
+        run = config.tile_m / config.warps_m / 30
+        return (1 if config.dependent_launch else 2) + run + max(memory, issue) + 0.1 * issue
 
 
 class Forward(_Standalone):
     template = "convolution/templates/forward.cu.j2"
     operations = ("ssm_conv",)
+    tiles = (*_SHORT_TILES, *_LONG_TILES, (256, 32, 8, "threads"))
+    covers_halo = False
 
     def __init__(self, spec: Spec) -> None:
         step = spec.steps[-1]
@@ -115,6 +128,8 @@ class Forward(_Standalone):
 class Backward(_Standalone):
     template = "convolution/templates/backward.cu.j2"
     operations = ("ssm_conv_x_gradient", "ssm_conv_w_gradient")
+    tiles = (*_SHORT_TILES, *_LONG_TILES)
+    covers_halo = True
 
     def __init__(self, spec: Spec) -> None:
         steps = {step.operation.name: step for step in spec.steps}
@@ -123,6 +138,3 @@ class Backward(_Standalone):
         require(of_x.inputs[0] == of_w.inputs[0], "both gradients must come from that of one output")
         (y, w), (_, x) = of_x.names, of_w.names
         super().__init__(spec, x=x, w=w, y=y, d_x=of_x.output, d_w=of_w.output)
-
-    def length(self, problem: Problem) -> int:
-        return problem.m + problem.k - 1

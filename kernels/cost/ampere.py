@@ -1,6 +1,6 @@
 """How long a configuration of the mma.sync backbone takes.
 
-Only the H100's figures were fitted to timings. Those of the other cards are rounded from their data sheets.
+The defaults were fitted to timings on an H100. The other cards' rates are round figures, never measured.
 """
 
 from dataclasses import dataclass
@@ -15,26 +15,26 @@ from vibegemm.kernels.family.problem import Problem
 class Card:
     """An architecture's best-known card. Times are in cycles, and rates are of one SM in one cycle."""
 
-    multiply_adds: float = 1350
+    multiply_adds: float = 960
     megahertz: float = 1700
-    l2_bytes: float = 36
-    memory_bytes: float = 2.8e6
+    l2_bytes: float = 42
+    memory_bytes: float = 2.9e6
     """That reach the whole card in a microsecond."""
     piecemeal_bytes: float = 8
     """From rows that must be read an element at a time."""
-    latency: float = 900
-    barrier: float = 60
-    exposed: float = 0.12
+    latency: float = 940
+    barrier: float = 47
+    exposed: float = 0.076
     """The share that shows of the costs that should hide behind the greatest."""
-    crowding: float = 0.1
+    crowding: float = 0.26
     """The same for computing and memory traffic."""
     stream_k: float = 1.12
     """How much slower its K loop is, whose bounds the compiler cannot keep in uniform registers."""
-    staged_elements: float = 12
-    meeting: float = 1800
-    meeting_part: float = 200
-    second_kernel: float = 4200
-    launch: float = 2500
+    staged_elements: float = 21
+    meeting: float = 1700
+    meeting_part: float = 270
+    second_kernel: float = 10000
+    launch: float = 1600
 
 
 H100 = Card()
