@@ -7,6 +7,8 @@ from vibegemm.knowledge.compatibility import Verdict
 from vibegemm.knowledge.record import Record
 from vibegemm.knowledge.route import Move, difference
 
+_TITLED = 4
+
 
 def for_climb(move: Move, end: Config) -> tuple[str, str]:
     own, *companions = move.records
@@ -25,7 +27,9 @@ def for_jump(move: Move) -> tuple[str, str]:
         f"The next most promising kernel differs from the head in: {_changes(move)}.",
         *(f"{each.title} ({each.id}). Pays: {each.pays} Watch: {each.pitfalls}" for each in move.records),
     ]
-    return f"Try {_listed(difference(move.base, move.config))}", "\n".join(lines)
+    changes = list(difference(move.base, move.config).items())
+    more = f" and {len(changes) - _TITLED} more" if changes[_TITLED:] else ""
+    return f"Try {_listed(dict(changes[:_TITLED]))}{more}", "\n".join(lines)
 
 
 def for_advice(record: Record, verdicts: Mapping[str, Verdict]) -> tuple[str, str]:

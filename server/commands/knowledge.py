@@ -171,7 +171,7 @@ def proposals(architecture: str, count: int, seed: int) -> None:
 @trial.command()
 @_architecture
 @click.option("--shape", "shapes", multiple=True, help="By default six unlike ones.")
-@click.option("--count", type=click.IntRange(1, 5000), default=64, help="Random kernels a shape.")
+@click.option("--count", type=click.IntRange(1, 5000), default=44, help="Random kernels a shape.")
 @click.option("--seed", default=0)
 def ranking(architecture: str, shapes: Sequence[str], count: int, seed: int) -> None:
     """Count the evaluations that ranked and random trajectories need. Needs a GPU."""

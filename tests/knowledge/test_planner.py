@@ -85,6 +85,14 @@ def test_the_main_job_climbs_in_ten_steps_or_more_and_then_jumps(architecture, s
     assert len(steps) == len(first) + TRAJECTORIES - 1
 
 
+@pytest.mark.parametrize("shape", [LARGE, "1536x1536x1536"])
+def test_a_tile_that_has_an_sm_to_itself_comes_with_its_pipeline(shape):
+    # Without one, 256x128 took over 30% longer than 256x64 on an H100, which ended the climb.
+    steps = climb(problems_of(shape))
+    largest = max(step.config.tile_m * step.config.tile_n for step in steps if step.config.stages == 1)
+    assert largest <= (128 * 128 if shape == LARGE else 128 * 64)
+
+
 def test_one_kernel_serves_unlike_shapes():
     problems = problems_of("4096x4096x4096", "1001x1003x1005")
     steps = with_recipes(problems, History(Config()))
@@ -204,7 +212,7 @@ def test_the_ranking_trial_tells_a_right_model_from_a_wrong_one(monkeypatch):
         return ranking.Contest(ModelJudge(time), ARCHITECTURES["sm90a"], "1536x1536x1536", 30, 0).decide()
 
     right = trial(lambda config: estimate(config, problem))
-    assert right.ranked <= len(climb([problem])) and right.ranked_gap == 1
+    assert right.ranked <= len(climb([problem])) and right.ranked_gap <= ranking.NEAR
     assert right.random > right.ranked
     wrong = trial(lambda config: 1 / estimate(config, problem) if config.overlap_mma else 1)
     assert wrong.ranked_gap > ranking.NEAR

@@ -35,7 +35,8 @@ SHAPES = (
     "3001x2999x1031",
 )
 NEAR = 1.02
-_HEAT = 24
+_HEAT = 36
+_FAVOURITES = 16
 _FINALISTS = 8
 _SEEDS = 101
 _EVERY = 10**6
@@ -50,8 +51,8 @@ class Comparison(Report):
     ranked: int | None
     """None if the planner's trajectories ran out first."""
     ranked_gap: float
-    """The time of the planner's best over the best known's."""
-    rolled_back: int
+    """The time of the planner's best, when it stopped, over the best known's."""
+    rolled_back: tuple[str, ...]
     random: float
     """For random trajectories that are taken a record at a time, with shared prefixes evaluated once."""
     random_jumps: float
@@ -73,7 +74,7 @@ class Contest:
         self.sample = random.Random(seed).sample(every, min(count, len(every)))
         planned = remaining_steps([self.problem], History(Config()))
         steps = (step.config for step in planned if step.config)
-        self.entrants = list(dict.fromkeys([*steps, *every[:_HEAT], *self.sample]))
+        self.entrants = list(dict.fromkeys([*steps, *every[:_FAVOURITES], *self.sample]))
         self.anchor = every[0]
         self.times: dict[Config, float] = {}
         """As multiples of the anchor's, which runs in every heat."""
@@ -97,7 +98,7 @@ class Contest:
             rejected=list(self.times.values()).count(math.inf),
             ranked=next((number for number, step in enumerate(steps, 1) if step.config in near), None),
             ranked_gap=min(self.times[step.config] for step in steps if step.config) / best,
-            rolled_back=sum(step.outcome == "rolled_back" for step in steps),
+            rolled_back=tuple(step.record for step in steps if step.outcome == "rolled_back"),
             random=statistics.median(stepwise for stepwise, _ in costs),
             random_jumps=statistics.median(jumps for _, jumps in costs),
             random_found=not near.isdisjoint(self.sample),
@@ -119,7 +120,7 @@ class Contest:
         self.times |= {config: measured.speedup("0", label).value for label, config in heat.items()}
 
     def _ranked(self) -> Iterator[PastStep]:
-        """The planner under the rules of a run, with a memory that starts empty."""
+        """The planner under the rules of a run, with a memory that starts empty, until it comes near."""
         history, memory, fastest = History(Config()), Memory(format=1), math.inf
         while (step := next(remaining_steps([self.problem], history, [memory]), None)) and step.config:
             if step.config not in self.times:
@@ -139,6 +140,8 @@ class Contest:
             )
             fastest = min(fastest, time)
             yield past
+            if time <= NEAR * min(self.times.values()):
+                return
 
     def _random(self, near: set[Config], generator: random.Random) -> tuple[int, int]:
         """The evaluations of one random order of the sample, taken by steps and by jumps."""
