@@ -3,7 +3,7 @@
 import numpy as np
 
 from vibegemm.sandbox.interpreter.decoding import SCOPES, Instruction, Reader, Run, decodes
-from vibegemm.sandbox.interpreter.formats import INTEGERS, TYPES, UNSIGNED, Array, Type, bits
+from vibegemm.sandbox.interpreter.formats import INTEGERS, POISON, TYPES, UNSIGNED, Array, Type, bits
 from vibegemm.sandbox.interpreter.syntax import Address, Operand, Variable
 from vibegemm.sandbox.interpreter.threads import Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
@@ -91,5 +91,19 @@ def _store(instruction: Instruction) -> Run:
             else:
                 region.store(positions, threads[chosen], values[chosen])
         wave.device.progress += space != "local"
+
+    return run
+
+
+@decodes("discard")
+def _discard(instruction: Instruction) -> Run:
+    """The line's contents become undefined, which here is NaN."""
+    instruction.require(["L2"])
+    space, address = take_target(instruction, instruction.operands[0])
+    size = instruction.constant(instruction.operands[1])
+
+    def run(wave: Wave, lanes: Lanes) -> None:
+        for _, region, positions in wave.resolve(space, lanes.pick(address(wave)), lanes.threads, size):
+            region.poke(positions, np.full((len(positions), size // 2), POISON >> 16, np.uint16))
 
     return run

@@ -262,6 +262,14 @@ def test_variables_keep_their_values_from_one_kernel_to_the_next():
     assert (twice.interpret()["data"] == 6).all()
 
 
+def test_a_discarded_line_is_lost():
+    discard = 'if (t == 0) PTX("discard.global.L2 [%0], 128;" :: "l"(data + data[{}]));'
+    lost = np.isnan(job(discard.format(32)).interpret()["data"].view(np.float32))
+    assert np.flatnonzero(lost).tolist() == list(range(32, 64))
+    with pytest.raises(Fault, match="not aligned to 128"):
+        job(discard.format(16)).interpret()
+
+
 def test_a_try_wait_may_fail_and_the_kernel_go_on():
     body = """u32 done; PTX("{ .reg .pred p; mbarrier.try_wait.parity.b64 p, [%1], 0; selp.u32 %0, 1, 0, p; }"
         : "=r"(done) : "l"(&full)); data[t] = 7 + done;"""
