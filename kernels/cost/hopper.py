@@ -17,53 +17,67 @@ from vibegemm.kernels.family.wgmma import WgmmaLayout
 class Rates:
     """Microseconds, or bytes a microsecond, fitted by least squares to timings on an H100."""
 
-    launch: float = 1.14
-    late_launch: float = 0.61
+    launch: float = 1.44
+    late_launch: float = 0.519
     """What a launch loses without dependent launch."""
-    cluster_launch: float = 0.421
-    tensor_cycle: float = 0.000449
-    throttle: float = 0.526
+    multicast_b: float = 2.16
+    multicast_a: float = 2.12
+    """How much more of the port a multicast row takes."""
+    cluster_launch: float = 0.0831
+    tensor_cycle: float = 0.000513
+    throttle: float = 0.354
     """How much slower the clock is when every tensor core is busy."""
-    shared_cycle: float = 0.000563
-    issue: float = 0.0926
+    wgmma_overhead: float = 5.75
+    """In columns of its width."""
+    solo: float = 1
+    """How much slower the MMAs run when one warpgroup issues them all."""
+    shared_cycle: float = 0.000637
+    issue: float = 0.106
     """Of a K block's barriers and waits."""
-    chain: float = 0.016
+    chain: float = 0.00791
     """Of one wgmma that must follow another on the same sums."""
-    drain: float = 0.0798
+    drain: float = 0.0794
     """Of waiting for a K block's MMAs to end."""
-    port: float = 123e3
-    l2: float = 14.6e6
-    split_rows: float = 1.44
+    port: float = 202e3
+    l2: float = 13.4e6
+    split_rows: float = 1.03
     """What a row that misses a 128-byte line costs beyond one that starts on it."""
-    latency: float = 0.193
-    memory: float = 2.95e6
-    memory_port: float = 141e3
+    latency: float = 0.0713
+    memory_latency: float = 0.409
+    """What a block's first reader waits beyond that."""
+    memory: float = 2.97e6
+    memory_port: float = 132e3
     """What one SM can draw from memory."""
-    link: float = 2.95e6
+    link: float = 2.35e6
     """Between the two halves of L2."""
-    reread: float = 0.523
+    reread: float = 0.61
     """The share of each wave's operands that L2 no longer holds."""
-    tma_store: float = 48.4e3
-    staged_store: float = 33.9e3
-    direct_store: float = 14.9e3
+    tma_store: float = 52.3e3
+    staged_store: float = 34.5e3
+    direct_store: float = 12.8e3
     instruction: float = 0.000006
     """Of one thread's, in an epilogue."""
-    tile: float = 0.329
-    narrow_store: float = 1.03
+    tile: float = 0.248
+    pack: float = 70.5e3
+    """Results that a warpgroup rounds and stages in a microsecond."""
+    narrow_store: float = 0.976
     """How much slower a store is whose boxes are not whole 128-byte lines."""
-    deferred: float = 0.673
+    deferred: float = 0.411
     """The share of a deferred store that still shows."""
-    shadow: float = 0.451
+    shadow: float = 0.209
     """The share of a ping-pong store that still shows."""
-    meeting: float = 1.47
-    meeting_part: float = 0.0263
-    meeting_port: float = 49.9e3
-    scattered: float = 1.59
+    meeting: float = 1.38
+    meeting_part: float = 0.0107
+    meeting_port: float = 64.6e3
+    cluster_meeting: float = 0.4
+    cluster_port: float = 120e3
+    scattered: float = 1.29
     """How much slower stream-K's blocks are, as they share no operands."""
-    second_kernel: float = 2.25
-    partials: float = 1.13e6
-    softness: float = 4.09
-    """The order of the norm that stands for the slowest of several overlapping costs."""
+    second_kernel: float = 0.871
+    partials: float = 2.67e6
+    overlap: float = 4.32
+    softness: float = 4.96
+    """The orders of the norms that stand for the slowest of overlapping costs: a kernel's, and a K block's."""
 
 
 H100 = Rates()
@@ -103,11 +117,13 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100) -> 
     partial_bytes = 4 * config.tile_n * (config.tile_m if config.swap else cdiv(rows, 16) * 16)
     if layout.sums_apart:
         ending = rates.second_kernel + units * layout.cluster * partial_bytes / rates.partials
+    elif config.cluster_k > 1:
+        ending += rates.cluster_meeting + partial_bytes / rates.cluster_port
     elif layout.sums_in_place and parts > 1:
         ending += rates.meeting + parts * (rates.meeting_part + partial_bytes / rates.meeting_port)
 
     traffic = _traffic(layout, problem, rates, busy, waves)
-    memory = _slowest(rates, traffic / rates.memory, traffic / rates.memory_port / busy)
+    memory = _slowest(rates.overlap, traffic / rates.memory, traffic / rates.memory_port / busy)
     # A line crosses to L2's other half unless all its readers are on its own side.
     readers = {"a": tiles_n, "b": tiles_m}
     crossing = sum(_bytes(each, problem) * (1 - 0.5 ** readers[each.tile]) for each in layout.operands)
@@ -117,14 +133,14 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100) -> 
     return (
         launch * (1 + len(passes))
         + sum(passes) / rates.memory
-        + rates.cluster_launch * (layout.cluster > 1)
-        + _slowest(rates, compute, memory, crossing / rates.link)
+        + rates.cluster_launch * (layout.launched_cluster > 1)
+        + _slowest(rates.overlap, compute, memory, crossing / rates.link)
         + ending
     )
 
 
-def _slowest(rates: Rates, *costs: float) -> float:
-    return math.pow(sum(cost**rates.softness for cost in costs), 1 / rates.softness)
+def _slowest(order: float, *costs: float) -> float:
+    return math.pow(sum(cost**order for cost in costs), 1 / order)
 
 
 def _bytes(operand: Operand, problem: Problem) -> int:
@@ -135,17 +151,19 @@ def _bytes(operand: Operand, problem: Problem) -> int:
 def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, crowded: bool) -> float:
     config, width = layout.config, layout.fragment_columns
     instructions = layout.fragments * layout.tile_warps / 4 * config.tile_k / 16
-    multiply = instructions * width / 2 * rates.tensor_cycle
+    multiply = instructions * (width + rates.wgmma_overhead) / 2 * rates.tensor_cycle
+    multiply *= rates.solo if layout.tile_warps == 4 else 1
     shared = instructions * (64 + width) / 4 * rates.shared_cycle
     received = requested = 0.0
     for operand in layout.operands:
         row = problem.k if operand.k_major else problem.m if operand.tile == "a" else problem.n
-        misses = 0 if operand.matrix.is_workspace else 1 - math.gcd(2 * row, 128) / 128
+        misses = 0 if operand.matrix.is_workspace else 1 - math.gcd(2 * row, 64) / 64
         rows = min(operand.extent, problem.m if operand.tile == "a" else problem.n)
         size = 2 * rows * config.tile_k * (1 + rates.split_rows * misses)
-        received += size
+        multicast = rates.multicast_a if operand.tile == "a" else rates.multicast_b
+        received += size * (multicast if operand.sharers > 1 else 1)
         requested += size / operand.sharers
-    fetch = _slowest(rates, received / rates.port, requested * busy / rates.l2)
+    fetch = _slowest(rates.softness, received / rates.port, requested * busy / rates.l2)
     multiply *= 1 + rates.throttle * busy / problem.sms
     math_time = max(multiply, shared) + rates.drain * (not config.overlap_mma) / (layout.tile_warps / 4) ** 2
     if config.load == "threads":
@@ -153,9 +171,19 @@ def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, 
     # Without a pipeline, the latency is covered only by the other blocks on the SM.
     in_flight = layout.stages - config.overlap_mma
     if crowded and not layout.specialised:
-        in_flight *= min(4, layout.shared_limit // layout.shared_bytes, 512 // (layout.threads // 128 * 96))
-    round_trip = (rates.latency + math_time + fetch) / in_flight
-    slowest = _slowest(rates, math_time, fetch, round_trip, rates.issue + rates.chain * config.tile_k / 16)
+        in_flight *= min(
+            4,
+            layout.shared_limit // layout.shared_bytes,
+            max(1, 512 // (layout.threads // 128 * (layout.accumulators + 28))),
+        )
+    fresh = (
+        max(config.tile_m / max(problem.m, config.tile_m), config.tile_n / max(problem.n, config.tile_n))
+        ** 0.5
+    )
+    round_trip = (rates.latency + rates.memory_latency * fresh + math_time + fetch) / in_flight
+    slowest = _slowest(
+        rates.softness, math_time, fetch, round_trip, rates.issue + rates.chain * config.tile_k / 16
+    )
     return slowest * (1 if layout.specialised else 1.15)
 
 
@@ -169,7 +197,8 @@ def _epilogue(layout: WgmmaLayout, problem: Problem, rates: Rates) -> tuple[floa
     warps = min(layout.tile_warps, layout.storing_warps)
     exchange = 2 * rates.latency * config.fuse_rows
     moved = elements * (2 / rate + extension.element_bytes / rates.tma_store)
-    return moved, arithmetic * max(1, 6 / warps) + exchange
+    packing = elements / rates.pack / max(1, warps / 4)
+    return moved, packing + arithmetic * max(1, 6 / warps) + exchange
 
 
 def _traffic(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, waves: int) -> float:

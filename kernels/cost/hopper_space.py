@@ -34,35 +34,30 @@ def space(problem: Problem) -> Iterator[Config]:
     product = product_of(problem.spec)
     is_ragged = product.output.name in problem.misaligned or problem.n % 8
     stores = ("staged" if is_ragged else "tma", "direct")
-    for base in _repackings(product, problem):
-        for tile, tiles in _tiles(base, problem, len(product.weights)):
-            for config in _schedules(tile, tiles, problem):
-                fused = _changed(config, fuse_rows=True, band=1)
-                for form in (config,) if problem.spec.core.is_plain else (config, fused):
-                    # The best way of storing that the variant and the tile's width allow.
-                    forms = (_changed(form, store=store) for store in stores[form.tile_m < 48 :])
-                    if stored := next((each for each in forms if not obstacle(each, problem)), None):
-                        yield stored
+    may_swap = problem.spec.core.is_plain and not is_ragged
+    for tile, tiles in _tiles(_repacked(product, problem), problem, len(product.weights), may_swap=may_swap):
+        for config in _schedules(tile, tiles, problem):
+            fused = () if problem.spec.core.is_plain else (_changed(config, fuse_rows=True, band=1),)
+            for form in (config, *fused):
+                # The best way of storing that the variant and the tile allow.
+                forms = (_changed(form, store=store) for store in stores[form.tile_m < 48 :])
+                if stored := next((each for each in forms if not obstacle(each, problem)), None):
+                    yield stored
 
 
-def _repackings(product: Product, problem: Problem) -> Iterator[Config]:
+def _repacked(product: Product, problem: Problem) -> Config:
     a, b = (any(each.name in problem.misaligned for each in side) for side in ([product.a], product.weights))
-    choices = ["both" if a and b else "a" if a else "b" if b else None]
-    if problem.k % 32 and min(problem.m, problem.n) >= 1024:
-        # Rows that miss 128-byte lines load slowly enough that a copy can pay.
-        choices.append("a" if problem.m <= problem.n else "b")
-    for choice in dict.fromkeys(choices):
-        yield _changed(_BASE, repack=True, repacked=choice) if choice else _BASE
+    return _changed(_BASE, repack=a or b, repacked="both" if a == b else "a" if a else "b")
 
 
-def _tiles(base: Config, problem: Problem, weights: int) -> Iterator[tuple[Config, int]]:
+def _tiles(base: Config, problem: Problem, weights: int, *, may_swap: bool) -> Iterator[tuple[Config, int]]:
     """Tiles, each with the number of them that the output has."""
     m, n = problem.m, problem.n * weights
     heights = [cdiv(m, 16) * 16] if m <= 48 else [each for each in _HEIGHTS if each < m + 64]
     shapes = [
         (height, width, False) for height in heights for width in _widths(problem, height, m, n, weights)
     ]
-    if m > 48 and problem.spec.core.is_plain:
+    if m > 48 and may_swap:
         # Swapped, a tile's rows come in eights, which suits an M that is no multiple of 64.
         heights = [each for each in _HEIGHTS if each < n + 64]
         shapes += [(width, height, True) for height in heights for width in _widths(problem, height, n, m, 1)]
@@ -116,12 +111,18 @@ def _schedules(tile: Config, tiles: int, problem: Problem) -> Iterator[Config]:
         clusters.append(_changed(tile, cluster_m=2, band=8 if tile.tile_n < 192 else tile.band))
     if problem.n > tile.tile_n and tile.tile_m >= 64 and tile.tile_m % 16 == 0:
         clusters.append(_changed(tile, cluster_n=2))
+    if len(clusters) == 3 and _splits(tiles, problem) > 4:
+        # Clusters of four cannot use every SM, but a deep, small product is bound by L2 and not by SMs.
+        splits = _splits(tiles, problem) * 15 // 16
+        yield _changed(tile, cluster_m=2, cluster_n=2, splits=splits, reduction="second_kernel")
     for config in clusters:
         if tiles <= problem.sms:
             yield config
             splits = _splits(tiles, problem)
             if 1 < splits <= 8:
                 yield _changed(config, splits=splits)
+            if 1 < splits <= 3:
+                yield _changed(config, splits=2, cluster_k=2)
             if splits > 2:
                 yield _changed(config, splits=splits, reduction="second_kernel")
             continue

@@ -62,6 +62,8 @@ class Config:
     """Blocks that share the K range of one tile."""
     reduction: Literal["last_block", "second_kernel"] = "last_block"
     """Who adds up the partial sums of a split tile, always in the order of K."""
+    cluster_k: int = 1
+    """With 2, the two splits of a tile are in one cluster, and meet in its shared memory."""
     stream_k: bool = False
     """Whether the tiles of the last, partial wave are shared out by K range among all blocks."""
     dependent_launch: bool = False

@@ -98,7 +98,8 @@ class Layout(ABC):
         """What a shape must meet."""
         # A TMA store clips a row only to whole 16 bytes.
         whole = [f"{self.product.output.columns} % 8 == 0"] if self.config.store == "tma" else []
-        return (*whole, *self.extension.preconditions)
+        halves = [f"{self.product.k} > {self.config.tile_k}"] if self.config.cluster_k > 1 else []
+        return (*whole, *halves, *self.extension.preconditions)
 
     @cached_property
     def aligned(self) -> tuple[str, ...]:
@@ -220,7 +221,12 @@ class TiledLayout(Layout):
 
     @property
     def cluster(self) -> int:
+        """The blocks of a worker, which share operands."""
         return self.config.cluster_m * self.config.cluster_n
+
+    @property
+    def launched_cluster(self) -> int:
+        return self.cluster * self.config.cluster_k
 
     @property
     def sums_apart(self) -> bool:
@@ -230,13 +236,19 @@ class TiledLayout(Layout):
     @property
     def sums_in_place(self) -> bool:
         """Whether the last block to finish its part of a tile adds up the partial sums."""
-        return (self.config.splits > 1 or self.config.stream_k) and not self.sums_apart
+        is_split = self.config.splits > 1 or self.config.stream_k
+        return is_split and not self.sums_apart and self.config.cluster_k == 1
+
+    @property
+    def discards(self) -> bool:
+        """Whether partial sums are dropped from L2 once they are added."""
+        return (self.sums_apart or self.sums_in_place) and self.architecture.capability >= (8, 0)
 
     @property
     def resident(self) -> str:
         """How many workers run at once, as a header expression."""
         blocks = "SMS" if self.config.blocks_per_sm == 1 else f"SMS * {self.config.blocks_per_sm}"
-        if self.cluster > 2:
+        if self.launched_cluster > 2:
             # A cluster lies within one GPC, and a few SMs of each are left over.
             return f"{blocks} * 10 / {11 * self.cluster}"
         return blocks if self.cluster == 1 else f"{blocks} / {self.cluster}"

@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 
 from vibegemm.kernels.architectures import Architecture
-from vibegemm.kernels.dtypes import DTYPES
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.feasibility import lay_out
@@ -47,9 +46,7 @@ def render(config: Config, spec: Spec, architecture: Architecture) -> str:
             layout=layout,
             spec=spec,
             architecture=architecture,
-            includes=sorted(
-                {header for each in spec.tensors.values() if (header := DTYPES[each.dtype].include)}
-            ),
+            includes=sorted({each.include for each in spec.dtypes if each.include}),
             preconditions=[
                 *(f"{name}.alignment >= 16" for name in layout.aligned),
                 *product.preconditions,

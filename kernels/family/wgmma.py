@@ -34,6 +34,10 @@ class WgmmaLayout(TiledLayout):
         self._check_tile()
         self._check_store()
         self.check_shared_memory()
+        require(
+            self.config.cluster_k == 1 or self.partial_bytes <= 2 * self.stages * self.stage_bytes,
+            "half a tile's sums must fit where the stages were",
+        )
         require(not self.config.overlap_mma or self.stages > 1, "overlapped MMAs need two stages")
         require(
             self.fragment_columns // 2 + _WORKING_REGISTERS + 2 <= self.launch_registers,
@@ -57,7 +61,16 @@ class WgmmaLayout(TiledLayout):
         require(
             config.cluster_m in (1, 2, 4) and config.cluster_n in (1, 2, 4), "a cluster's sides are 1, 2 or 4"
         )
-        require(self.cluster <= 4, "a cluster has at most 4 blocks")
+        require(config.cluster_k in (1, 2), "cluster_k must be 1 or 2")
+        if config.cluster_k == 2:
+            require(
+                config.splits == 2 and not self.sums_apart, "cluster_k needs two splits and no second kernel"
+            )
+            require(
+                self.specialised and not config.persistent,
+                "cluster_k needs a producer warp and one tile a block",
+            )
+        require(self.launched_cluster <= 4, "a cluster has at most 4 blocks")
         if not self.specialised:
             require(not config.persistent, "a persistent scheduler needs a producer warp")
             require(not config.overlap_mma, "overlapped MMAs need a producer warp")
@@ -140,8 +153,10 @@ class WgmmaLayout(TiledLayout):
         """The ranks that share this operand's tile, as a CUDA expression."""
         cluster_m, cluster_n = self.config.cluster_m, self.config.cluster_n
         if operand.tile == "a":
-            return f"{sum(1 << rank * cluster_m for rank in range(cluster_n)):#b} << rank_m"
-        return f"{(1 << cluster_m) - 1:#b} << rank_n * CLUSTER_M"
+            mask, first = sum(1 << rank * cluster_m for rank in range(cluster_n)), "rank_m"
+        else:
+            mask, first = (1 << cluster_m) - 1, "rank_n * CLUSTER_M"
+        return f"{mask:#b} << {first if self.config.cluster_k == 1 else f'(first_rank + {first})'}"
 
     @property
     def specialised(self) -> bool:

@@ -31,6 +31,7 @@ _CHOICES = {
     "band": (1, 2, 3),
     "cluster_m": (1, 1, 2),
     "cluster_n": (1, 1, 2),
+    "cluster_k": (1, 2),
     "cache_policy": ("default", "default", "stream_a", "stream_b_output"),
     "splits": (1, 1, 2, 3),
     "reduction": ("last_block", "second_kernel"),

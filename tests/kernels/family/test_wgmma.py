@@ -36,6 +36,12 @@ NAMED = {
     "swapped": (PIPELINED.apply({"tile_m": 8, "swap": True, "splits": 2}), gemm(), SMALL),
     "swapped TMA store": (PINGPONG.apply({"tile_m": 136, "swap": True}), gemm(), RAGGED),
     "odd width": (LARGE.apply({"tile_n": 88, "dependent_launch": True, "prefetch": 2}), gemm(), RAGGED),
+    "pair of splits": (PIPELINED.apply({"tile_m": 32, "splits": 2, "cluster_k": 2}), gemm(), SMALL),
+    "pairs that multicast": (
+        LARGE.apply({"persistent": False, "splits": 2, "cluster_k": 2, "cluster_n": 2}),
+        gemm(),
+        RAGGED,
+    ),
     "second kernel": (PIPELINED.apply({"splits": 20, "reduction": "second_kernel"}), gemm(), SMALL),
 }
 
