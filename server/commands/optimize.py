@@ -25,7 +25,7 @@ import click
     "--budget",
     type=click.FloatRange(min=0),
     metavar="SECONDS",
-    help="No built-in step begins after this.  [default: 60, or 40 without a GPU]",
+    help="No built-in step begins after this.  [default: 70, or 40 without a GPU]",
 )
 @click.option("--model", default="claude-opus-5", help="For --driver claude.")
 @click.option(

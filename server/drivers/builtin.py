@@ -13,7 +13,7 @@ from vibegemm.kernels.specs import Spec, backbone_of, format_shape
 
 Reply = dict[str, Any]
 
-GPU_BUDGET = 60.0
+GPU_BUDGET = 70.0
 CPU_BUDGET = 40.0
 """Seconds in which steps may begin."""
 _USABLE = ("passed", "unchecked")
