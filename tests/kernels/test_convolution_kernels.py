@@ -23,7 +23,12 @@ AMPERE = Config(mma="mma_sync", load="cp_async", ldmatrix=True, swizzle=True, st
 
 CASES = {
     "forward": (with_mode(FORWARD, "separate"), Config(), "sm75", "s3 c40 t65"),
-    "backward": (with_width(BACKWARD, 7), Config(tile_m=16, tile_n=32, load="cp_async"), "sm80", "s3 c40 t63"),
+    "backward": (
+        with_width(BACKWARD, 7),
+        Config(tile_m=16, tile_n=32, load="cp_async"),
+        "sm80",
+        "s3 c40 t63",
+    ),
     "ping-pong": (FUSED, PINGPONG, "sm90a", "b3 s86 N72 K64"),
     "short tile": (
         with_width(FUSED, 8),
