@@ -36,6 +36,9 @@ RECIPES = {
     "stream_k": {**_PERSISTENT, "stream_k": True},
     "split, last block": {**_SPECIALISED, "splits": 3},
     "split, second kernel": {**_SPECIALISED, "splits": 2, "reduction": "second_kernel"},
+    "split, in a cluster": {**_SPECIALISED, "splits": 2, "cluster_k": 2},
+    "three consumers": {**_PERSISTENT, "tile_m": 192, "consumers": 3, "serpentine": True},
+    "repacked": {**_PERSISTENT, "repack": True, "store": "staged"},
     "short tile": {**_SPECIALISED, "consumers": 1, "tile_m": 16},
     "swapped": {**_SPECIALISED, "consumers": 1, "tile_m": 32, "swap": True},
 }

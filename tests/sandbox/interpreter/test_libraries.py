@@ -54,6 +54,24 @@ def test_libcudacxx_barriers_and_cooperative_groups():
     assert found[:128].tolist() == _X[127::-16].repeat(16).tolist()
 
 
+def test_wmma():
+    body = """
+      using namespace nvcuda::wmma;
+      __shared__ alignas(32) __half tile[1024];
+      for (int i = t; i < 1024; i += 128) tile[i] = i % 13;
+      __syncthreads();
+      fragment<matrix_a, 32, 8, 16, __half, col_major> a;
+      fragment<matrix_b, 32, 8, 16, __half, row_major> b;
+      fragment<accumulator, 32, 8, 16, float> c;
+      load_matrix_sync(a, tile, 32);
+      load_matrix_sync(b, tile + 512, 32);
+      fill_fragment(c, 1);
+      mma_sync(c, a, b, c);
+      if (t < 32) store_matrix_sync(y, c, 8, mem_row_major);"""
+    a, b = np.arange(1024).reshape(2, 16, 32) % 13
+    assert np.array_equal(run(["mma.h"], body)[:256].reshape(32, 8), a.T @ b[:, :8] + 1)
+
+
 def test_cute_wgmma():
     body = """
       using namespace cute;

@@ -98,12 +98,13 @@ def _wgmma(
     opcode = f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // size}.{result}.{kind}.{kind}"
     a, b = (_vector(sums, 4), f"%{sums + 4}") if registers else (f"%{sums}", f"%{sums + 1}")
     immediates = [adds, *[signs] * (result != "s32"), *transposed[registers:] * (size == 2)]
+    tail = ", ".join(map(str, immediates))
     left = _bound("r", "tile[128 * {} + t]", 4) if registers else descriptor(0)
     code = f"""{_accumulators(result, sums)}
-    PTX("wgmma.fence.sync.aligned; {opcode} {_vector(0, sums)}, {a}, {b}, {", ".join(map(str, immediates))};"
+    PTX("wgmma.fence.sync.aligned; {opcode} {_vector(0, sums)}, {a}, {b}, {tail};"
         "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
         : {_bound("+r", "d[{}]", sums)} : {left}, {descriptor(8192)});"""
-    details = f"swizzle {swizzle}, start {start}, phase {phase}, {'registers, ' * registers}{immediates}"
+    details = f"swizzle {swizzle}, start {start}, phase {phase}, {'registers, ' * registers}{tail}"
     return f"{opcode}, {details}", (kind, code)
 
 

@@ -21,7 +21,21 @@ def _pool(name):
     noise = random_words(3, 2 * _THREADS, seed=len(name)).view(np.uint64)
     if name in _FLOATS:
         dtype, limits = np.dtype(_FLOATS[name]), ml_dtypes.finfo(_FLOATS[name])
-        sizes = [0, 0.5, 1, 1.5, 2.5, 1 + float(limits.eps), 448, 465, 65504, 2**31, 2**63, np.inf, np.nan]
+        sizes = [
+            0,
+            0.5,
+            1,
+            1.5,
+            2.5,
+            1 + float(limits.eps),
+            448,
+            465,
+            65504,
+            2**31,
+            2**63,
+            np.inf,
+            np.nan,
+        ]
         sizes += [float(each) for each in (limits.max, limits.smallest_normal, limits.smallest_subnormal)]
         word = f"u{dtype.itemsize}"
         with np.errstate(over="ignore"):

@@ -27,7 +27,7 @@ def _atomic(call, kind="u32"):
 
 _WARP = {
     **{
-        f"shfl {mode} width {width}": f"return __shfl{mode}_sync(~0u, x, {lane}, {width});"
+        f"shfl{mode}, width {width}": f"return __shfl{mode}_sync(~0u, x, {lane}, {width});"
         for mode, lane in [("", "x % 64"), ("_up", 3), ("_down", 5), ("_xor", 9)]
         for width in (32, 8)
     },
