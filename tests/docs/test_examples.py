@@ -21,7 +21,7 @@ from vibegemm.tools.catalog import find_tool
 
 # A command's words end at a comment, a pipe, a redirection or a closing parenthesis outside quotes.
 COMMAND = re.compile(
-    r"(?:^[ \t]*(?:\w+=\S* )*|uv run (?:--\S+ \S+ )*|\$\()vibegemm "
+    r"(?:^[ \t]*(?:\w+=\S* )*|\.venv/bin/|\$\()vibegemm "
     r"""((?:'[^']*'|"(?:\\.|[^"\\])*"|[^\n#|<>)&;])+)""",
     re.M,
 )
@@ -62,8 +62,6 @@ def test_the_examples_run(page, modes, tmp_path):
     functions = (
         f'vibegemm() {{ {shlex.join(VIBEGEMM)} "$@"; }}\n'
         f'python() {{ {shlex.quote(sys.executable)} "$@"; }}\n'
-        # This environment stands in for the one that `uv run` would make.
-        'uv() { [ "$1" = run ] && shift && "$@"; }\n'
     )
     done = subprocess.run(
         ["bash", "-c", functions + script(page, modes)],
