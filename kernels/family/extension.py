@@ -23,6 +23,12 @@ class Extension:
     context: Mapping[str, Any] = field(default_factory=dict, hash=False)
     shared_bytes: int = 0
     """What its `shared_storage` block adds."""
+    stage_bytes: int = 0
+    """What it adds to each stage. On wgmma that goes in `shared_storage`, as tiles must stay aligned."""
+    copy_warps: int = 0
+    """On wgmma, warps beside the producer that run its `copy_warps` block. Each lane arrives at `full`."""
+    eight_bit: bool = False
+    """Whether its template is written for 8-bit operands, whose sums are INT32 where they are integers."""
     registers: int = 0
     """What it keeps live in each thread beside the accumulators."""
     aligned: tuple[str, ...] = ()

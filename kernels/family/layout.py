@@ -6,12 +6,15 @@ from functools import cached_property
 from typing import ClassVar
 
 from vibegemm.kernels.architectures import Architecture
+from vibegemm.kernels.dtypes import DTYPES, DType
 from vibegemm.kernels.expressions import cdiv
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import Extension, InfeasibleError
 from vibegemm.kernels.family.product import Matrix
+from vibegemm.kernels.specs.model import SIXTEEN_BIT
 
 MAX_SPLITS = 128
+_EIGHT_BIT = ("int8", "e4m3", "e5m2")
 _RESERVED_SHARED_BYTES = 1024
 """What the system keeps of an SM's shared memory for each block."""
 
@@ -49,6 +52,10 @@ class Operand:
     @property
     def k_major(self) -> bool:
         return not self.matrix.transposed
+
+    @property
+    def is_packed(self) -> bool:
+        return self.matrix.packing > 1
 
 
 class Layout(ABC):
@@ -156,8 +163,7 @@ class TiledLayout(Layout):
 
     def check(self) -> None:
         config = self.config
-        dtypes = {each.matrix.dtype.name for each in self.operands}
-        require(dtypes in ({"fp16"}, {"bf16"}), "the tensor-core backbones take fp16 or bf16 operands")
+        self._check_dtypes()
         require(min(config.tile_m, config.tile_n, config.tile_k) >= 8, "a tile's sides must be at least 8")
         require(config.repack or config.repacked == "both", "choosing what is repacked needs repack")
         require(config.stages >= 0, "stages must not be negative")
@@ -169,13 +175,54 @@ class TiledLayout(Layout):
         require(not config.stream_k or config.splits == 1, "stream-K and split-K both divide K; choose one")
         require(not self.sums_apart or config.store == "direct", "the second kernel stores directly")
         require(
-            config.store == "direct" or self.product.output.dtype.name in dtypes,
-            "an output of another dtype than the operands' is stored directly",
-        )
-        require(
             not config.dependent_launch or self.architecture.capability >= (9, 0),
             "dependent launch needs SM90",
         )
+
+    def _check_dtypes(self) -> None:
+        dtype, *others = {each.matrix.dtype.name for each in self.operands if not each.is_packed}
+        require(
+            not others and (dtype in SIXTEEN_BIT or (dtype in _EIGHT_BIT and self.extension.eight_bit)),
+            "the tensor-core backbones take fp16 or bf16 operands",
+        )
+        require(
+            self.config.store == "direct" or self.product.output.dtype == self.staged_dtype,
+            "an output of another dtype than the operands' is stored directly",
+        )
+        if self.is_eight_bit:
+            require(all(each.k_major for each in self.operands), "8-bit operands must be contiguous along K")
+            require(not self.sums_apart, "the last block adds up the parts of an 8-bit product")
+
+    @property
+    def is_eight_bit(self) -> bool:
+        return self.product.a.dtype.size == 1
+
+    @property
+    def vector(self) -> int:
+        """The elements in 16 bytes of an operand. One MMA sums twice as many."""
+        return 16 // self.product.a.dtype.size
+
+    @property
+    def sum_type(self) -> str:
+        """Of the accumulators, in CUDA."""
+        return "int" if self.product.a.dtype.is_integer else "float"
+
+    @property
+    def staged_dtype(self) -> DType:
+        """What results are rounded to on their way through shared memory."""
+        output = self.product.output.dtype
+        if self.is_eight_bit:
+            return output if output.name in SIXTEEN_BIT else DTYPES["fp16"]
+        return self.product.a.dtype
+
+    @property
+    def staged_type(self) -> str:
+        """Its name in CUDA."""
+        return "Result" if self.is_eight_bit else "Element"
+
+    def row_bytes(self, operand: Operand) -> int:
+        """Of one K block."""
+        return self.config.tile_k * operand.matrix.dtype.size // operand.matrix.packing
 
     def check_shared_memory(self) -> None:
         require(
@@ -197,7 +244,7 @@ class TiledLayout(Layout):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.config.tile_m + self.config.tile_n) * self.config.tile_k * 2
+        return sum(each.extent * self.row_bytes(each) for each in self.operands) + self.extension.stage_bytes
 
     @property
     def accumulators(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from vibegemm.kernels.expressions import cdiv
-from vibegemm.kernels.family.layout import Operand, TiledLayout, require
+from vibegemm.kernels.family.layout import TiledLayout, require
 
 _MAX_STAGES = 8
 _WORKING_REGISTERS = 32
@@ -24,7 +24,8 @@ class MmaSyncLayout(TiledLayout):
         super().check()
         if self.config.load == "cp_async":
             # Partial chunks would cost every copy five more instructions. Repacking pads the last one.
-            whole = (f"{each.matrix.columns} % 8 == 0" for each in self.operands if not each.is_copied)
+            plain = (each for each in self.operands if not each.is_copied and not each.is_packed)
+            whole = (f"{each.matrix.columns} % {self.vector} == 0" for each in plain)
             preconditions = dict.fromkeys([*self.extension.preconditions, *whole])
             self.extension = replace(self.extension, preconditions=tuple(preconditions))
         self._check_instructions()
@@ -40,13 +41,18 @@ class MmaSyncLayout(TiledLayout):
         if self.is_turing:
             require(self.product.a.dtype.name == "fp16", "sm75's tensor cores take fp16 only")
             require(config.load != "cp_async", "cp.async needs SM80")
+        require(
+            self.product.a.dtype.name not in ("e4m3", "e5m2") or self.architecture.capability >= (8, 9),
+            "FP8 tensor cores need SM89",
+        )
         require("tma" not in (config.load, config.store), "the mma.sync backbone does not use TMA")
         require(config.stages <= _MAX_STAGES, f"stages must be at most {_MAX_STAGES}")
         require(config.load == "cp_async" or config.stages <= 2, "more than two stages need cp.async")
 
     def _check_tile(self) -> None:
         config, step = self.config, 16 * len(self.product.weights)
-        require(config.tile_k in (32, 64, 128, 256), "tile_k must be 32, 64, 128 or 256")
+        depths = [self.vector * each for each in (4, 8, 16, 32)]
+        require(config.tile_k in depths, f"tile_k must be one of {', '.join(map(str, depths))}")
         require(
             min(config.warps_m, config.warps_n) >= 1 and self.tile_warps <= 16, "a block has 1 to 16 warps"
         )
@@ -59,16 +65,11 @@ class MmaSyncLayout(TiledLayout):
             config.tile_n % (step * config.warps_n) == 0, f"a warp's columns must be a multiple of {step}"
         )
         for operand in self.operands:
-            _, columns = self.box(operand)
+            row = self.row_bytes(operand) if operand.k_major else 2 * operand.extent
             require(
-                self.threads % (columns // 8) == 0,
-                f"{self.threads} threads cannot share out rows of {columns} elements, eight to each",
+                self.threads % (row // 16) == 0,
+                f"{self.threads} threads cannot share out rows of {row} bytes, 16 to each",
             )
-
-    def box(self, operand: Operand) -> tuple[int, int]:
-        """The rows and columns of an operand's tile, as it is stored."""
-        tile_k = self.config.tile_k
-        return (operand.extent, tile_k) if operand.k_major else (tile_k, operand.extent)
 
     @property
     def is_turing(self) -> bool:

@@ -29,6 +29,8 @@ class Matrix:
     is_workspace: bool = False
     offset: str = ""
     """In elements. Only a tensor map can honour it."""
+    packing: int = 1
+    """How many values along K share one element. A backbone moves them, and its extension unpacks them."""
 
     @classmethod
     def of(cls, spec: Spec, name: str, rows: str, columns: str) -> Self:
@@ -48,7 +50,8 @@ class Matrix:
 
     def aligned_copy(self, name: str) -> "Matrix":
         """A workspace for the same values, in which each row starts on a 128-byte line."""
-        pitch = f"cdiv({self.columns}, 64) * 64"
+        line = 128 // min(self.dtype.size, 2)
+        pitch = f"cdiv({self.columns}, {line}) * {line}"
         batch_stride = self.batch_stride and f"{self.rows} * {pitch}"
         return Matrix(name, self.dtype, self.rows, self.columns, pitch, batch_stride, self.transposed, True)
 

@@ -56,6 +56,7 @@ class WgmmaLayout(TiledLayout):
         require(config.load == "tma" or config.stages == 1, "a pipeline of several stages needs TMA")
         require(config.load == "tma" or not self.specialised, "a producer warp needs TMA")
         require(config.load == "tma" or config.cache_policy == "default", "cache policies need TMA")
+        require(self.specialised or not self.extension.copy_warps, "its copying warps need a producer warp")
         require(config.stages <= _MAX_STAGES, f"stages must be at most {_MAX_STAGES}")
         require(1 <= config.consumers <= 3, "consumers must be 1 to 3")
         require(
@@ -88,7 +89,12 @@ class WgmmaLayout(TiledLayout):
 
     def _check_tile(self) -> None:
         config, weights = self.config, len(self.product.weights)
-        require(config.tile_k in (64, 128, 256), "tile_k must be 64, 128 or 256")
+        depths = (128, 256, 512) if self.is_eight_bit else (64, 128, 256, 512)[: 3 + self.unpacks]
+        require(config.tile_k in depths, f"tile_k must be one of {', '.join(map(str, depths))}")
+        require(
+            self.sum_type == "float" or self.fragment_columns % 16 == 0 or self.fragment_columns <= 24,
+            "an integer wgmma's width must be 8, 24 or a multiple of 16",
+        )
         require(max(config.tile_m, config.tile_n) <= 256, "a tile's sides must be at most 256")
         require(
             self.fragment_columns % (8 * weights) == 0, f"wgmma's width must be a multiple of {8 * weights}"
@@ -100,7 +106,7 @@ class WgmmaLayout(TiledLayout):
             )
             require(config.load == "tma", "a tile of fewer than 64 rows needs TMA")
             require(
-                config.tile_m * 64 + config.tile_n * config.tile_k >= 64 * 64,
+                config.tile_m * 128 + config.tile_n * self.row_bytes(self.operands[1]) >= 64 * 128,
                 "wgmma would read past the stage",
             )
             require(self.operands[0].k_major, "a short tile needs an A that is contiguous along K")
@@ -130,7 +136,7 @@ class WgmmaLayout(TiledLayout):
         if config.swap:
             require(config.store != "staged", "a swapped product is stored directly or by TMA")
             require(
-                config.store == "direct" or not self.extension.template,
+                config.store == "direct" or not self.extension.template or self.unpacks,
                 "a swapped variant is stored directly",
             )
         require(config.store == "tma" or not self.streams_output, "a policy for the output needs a TMA store")
@@ -146,8 +152,13 @@ class WgmmaLayout(TiledLayout):
     def boxes(self, operand: Operand) -> Boxes:
         tile_k = self.config.tile_k
         if operand.k_major:
-            return Boxes(tile_k // self.panel, self._side(operand), operand.extent // operand.sharers)
+            panels = self.row_bytes(operand) // self.panel_bytes(operand)
+            return Boxes(panels, self._side(operand), operand.extent // operand.sharers)
         return Boxes(operand.extent // self.panel, tile_k, tile_k // operand.sharers)
+
+    def panel_bytes(self, operand: Operand) -> int:
+        """Of a row of one panel. Only packed weights have K blocks of less than the widest swizzle."""
+        return min(128, self.row_bytes(operand)) if self.config.swizzle else 16
 
     def multicast_mask(self, operand: Operand) -> str:
         """The ranks that share this operand's tile, as a CUDA expression."""
@@ -161,6 +172,11 @@ class WgmmaLayout(TiledLayout):
     @property
     def specialised(self) -> bool:
         return self.config.schedule != "uniform"
+
+    @property
+    def unpacks(self) -> bool:
+        """Whether wgmma takes the weights from registers, into which the extension unpacks them."""
+        return self.operands[1].is_packed
 
     @property
     def is_short(self) -> bool:
@@ -178,7 +194,7 @@ class WgmmaLayout(TiledLayout):
 
     @property
     def panel(self) -> int:
-        return 64 if self.config.swizzle else 8
+        return self.vector * (8 if self.config.swizzle else 1)
 
     @property
     def tile_warps(self) -> int:
@@ -204,6 +220,8 @@ class WgmmaLayout(TiledLayout):
             return None
         if self.config.consumers == 3:
             return 160
+        if self.extension.copy_warps:
+            return 232
         # A variant's early loads take whatever is left.
         return 240 if self.accumulators >= (128 if self.extension.template else 176) else 232
 
@@ -215,7 +233,7 @@ class WgmmaLayout(TiledLayout):
     @property
     def threads(self) -> int:
         # setmaxnreg acts on whole warpgroups; without it, one warp is producer enough.
-        producer = 128 if self.consumer_registers else 32 * self.specialised
+        producer = 128 if self.consumer_registers else 32 * (self.specialised + self.extension.copy_warps)
         return 128 * self.config.consumers + producer
 
     @property
