@@ -77,7 +77,7 @@ class Rates:
     partials: float = 2.67e6
     overlap: float = 4.32
     softness: float = 4.96
-    """The orders of the norms that stand for the slowest of overlapping costs: a kernel's, and a K block's."""
+    """The orders of the norms that stand for the slowest of overlapping costs: a kernel's and a K block's."""
 
 
 H100 = Rates()
