@@ -1,6 +1,7 @@
 """The tool that opens a step: the planner's next, or one of the agent's own."""
 
 import math
+import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import islice
@@ -68,7 +69,7 @@ def next_trajectory_step(
         shown: dict[str, Any] = {"head": run.head.id, "abandoned_step": left}
         opened = None
         if not run.exhaustion and idea and idea.strip():
-            opened = Opened(title=" ".join(idea.split())[:100], guidance=idea)
+            opened = Opened(title=textwrap.shorten(idea, 100, placeholder="…"), guidance=idea)
         elif not run.exhaustion and (planned := _plan(run, proposals_only)):
             opened, details = _prepare(run, planned)
             shown |= details
@@ -83,7 +84,7 @@ def next_trajectory_step(
             step=step.number,
             title=opened.title,
             trajectory=opened.trajectory,
-            guidance=opened.guidance,
+            guidance=opened.guidance if opened.record else None,
             proposal=step.proposal,
             example=step.example,
             repairs_left=run.repairs_left,

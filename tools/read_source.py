@@ -64,7 +64,10 @@ def read_source(
         last_line=end,
         total_lines=len(every),
         more=end < last,
-        regions=[f"{each}: {start}-{stop}" for each, start, stop in regions[:40]],
+        regions=[
+            f"{each}: {f'{start}-{stop}' if start <= stop else f'empty, after line {stop}'}"
+            for each, start, stop in regions[:40]
+        ],
         text="".join(f"{line}\n" for line in shown),
         next=f"For the rest, call read_source with lines={end + 1}-{last}." if end < last else next_move(run),
     )
