@@ -53,7 +53,9 @@ def card_of(architecture: Architecture) -> Card:
 def microseconds(layout: MmaSyncLayout, problem: Problem, card: Card | None = None) -> float:
     config, card = layout.config, card or card_of(problem.architecture)
     sides = {"a": problem.m, "b": problem.n}
-    sizes = {each: 2 * problem.batch * problem.k * sides[each.tile] for each in layout.operands}
+    sizes = {
+        each: each.value_bytes * problem.batch * problem.k * sides[each.tile] for each in layout.operands
+    }
     memory = (sum(sizes.values()) + 2 * problem.batch * problem.m * problem.n) / card.memory_bytes
     compute, summing = (cycles / card.megahertz for cycles in _cycles(layout, problem, card))
     passes = [evaluate(size, problem.values) for size in layout.extension.passes]
@@ -102,15 +104,18 @@ def _k_block(layout: MmaSyncLayout, problem: Problem, card: Card, blocks: int) -
     """The cycles in which each of the `blocks` on an SM sums one K block."""
     config = layout.config
     busy_schedulers = min(1, layout.tile_warps * blocks / 4)
-    multiply = config.tile_m * config.tile_n * config.tile_k / card.multiply_adds / busy_schedulers
-    read = layout.tile_warps * (16 * layout.fragments + layout.fragment_columns) * config.tile_k * 2
-    conflicts = 1 if config.swizzle else min(8, config.tile_k // 8)
+    multiply = config.tile_m * config.tile_n * 16 * layout.steps / card.multiply_adds / busy_schedulers
+    a_bytes, b_bytes = map(layout.row_bytes, layout.operands[:2])
+    read = layout.tile_warps * (16 * layout.fragments * a_bytes + layout.fragment_columns * b_bytes)
+    conflicts = 1 if config.swizzle else min(8, a_bytes // 16)
     shared = (read * conflicts * (1 if config.ldmatrix else 2) + layout.stage_bytes) / 128
     fetch = 0.0
     for operand in layout.operands:
         extent = min(operand.extent, problem.m if operand.tile == "a" else problem.n)
         is_piecemeal = operand.matrix.name in problem.misaligned
-        fetch += extent * config.tile_k * 2 / (card.piecemeal_bytes if is_piecemeal else card.l2_bytes)
+        fetch += (
+            extent * layout.row_bytes(operand) / (card.piecemeal_bytes if is_piecemeal else card.l2_bytes)
+        )
     slowest = max(multiply, shared, fetch)
     exposed = card.exposed * (multiply + shared + fetch - slowest) * (1 if config.overlap_mma else 2)
     busy = blocks * (slowest + exposed) + card.barrier

@@ -143,23 +143,23 @@ def _slowest(order: float, *costs: float) -> float:
     return math.pow(sum(cost**order for cost in costs), 1 / order)
 
 
-def _bytes(operand: Operand, problem: Problem) -> int:
+def _bytes(operand: Operand, problem: Problem) -> float:
     batches = problem.batch if operand.source.batch_stride else 1
-    return 2 * batches * problem.k * (problem.m if operand.tile == "a" else problem.n)
+    return operand.value_bytes * batches * problem.k * (problem.m if operand.tile == "a" else problem.n)
 
 
 def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, crowded: bool) -> float:
     config, width = layout.config, layout.fragment_columns
-    instructions = layout.fragments * layout.tile_warps / 4 * config.tile_k / 16
+    instructions = layout.fragments * layout.tile_warps / 4 * layout.steps
     multiply = instructions * (width + rates.wgmma_overhead) / 2 * rates.tensor_cycle
     multiply *= rates.solo if layout.tile_warps == 4 else 1
     shared = instructions * (64 + width) / 4 * rates.shared_cycle
     received = requested = 0.0
     for operand in layout.operands:
         row = problem.k if operand.k_major else problem.m if operand.tile == "a" else problem.n
-        misses = 0 if operand.matrix.is_workspace else 1 - math.gcd(2 * row, 64) / 64
+        misses = 0 if operand.matrix.is_workspace else 1 - math.gcd(int(row * operand.value_bytes), 64) / 64
         rows = min(operand.extent, problem.m if operand.tile == "a" else problem.n)
-        size = 2 * rows * config.tile_k * (1 + rates.split_rows * misses)
+        size = rows * layout.row_bytes(operand) * (1 + rates.split_rows * misses)
         multicast = rates.multicast_a if operand.tile == "a" else rates.multicast_b
         received += size * (multicast if operand.sharers > 1 else 1)
         requested += size / operand.sharers
@@ -181,9 +181,7 @@ def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, 
         ** 0.5
     )
     round_trip = (rates.latency + rates.memory_latency * fresh + math_time + fetch) / in_flight
-    slowest = _slowest(
-        rates.softness, math_time, fetch, round_trip, rates.issue + rates.chain * config.tile_k / 16
-    )
+    slowest = _slowest(rates.softness, math_time, fetch, round_trip, rates.issue + rates.chain * layout.steps)
     return slowest * (1 if layout.specialised else 1.15)
 
 
@@ -207,6 +205,7 @@ def _traffic(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, wav
     operands = sum(_bytes(each, problem) for each in layout.operands)
     tiles_m, tiles_n = cdiv(problem.m, config.tile_m), cdiv(problem.n, layout.tile_columns)
     rows = min(tiles_m, max(config.band, config.cluster_m, cdiv(busy, max(tiles_n, 1))))
-    wave = 2 * problem.k * (rows * config.tile_m + min(tiles_n, cdiv(busy, max(rows, 1))) * config.tile_n)
+    a, b = (each.value_bytes * problem.k for each in layout.operands[:2])
+    wave = a * rows * config.tile_m + b * min(tiles_n, cdiv(busy, max(rows, 1))) * config.tile_n
     again = max(0, waves * wave / config.splits - operands) * min(1, operands / 50e6) ** 2
     return operands + rates.reread * again + 2 * problem.batch * problem.m * problem.n

@@ -54,6 +54,10 @@ class Operand:
         return not self.matrix.transposed
 
     @property
+    def value_bytes(self) -> float:
+        return self.matrix.dtype.size / self.matrix.packing
+
+    @property
     def is_packed(self) -> bool:
         return self.matrix.packing > 1
 
@@ -203,6 +207,11 @@ class TiledLayout(Layout):
         return 16 // self.product.a.dtype.size
 
     @property
+    def steps(self) -> int:
+        """The MMAs along one K block."""
+        return self.config.tile_k // (2 * self.vector)
+
+    @property
     def sum_type(self) -> str:
         """Of the accumulators, in CUDA."""
         return "int" if self.product.a.dtype.is_integer else "float"
@@ -222,7 +231,7 @@ class TiledLayout(Layout):
 
     def row_bytes(self, operand: Operand) -> int:
         """Of one K block."""
-        return self.config.tile_k * operand.matrix.dtype.size // operand.matrix.packing
+        return int(self.config.tile_k * operand.value_bytes)
 
     def check_shared_memory(self) -> None:
         require(

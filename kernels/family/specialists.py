@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 # By an operation that only they compute. They build on this package, so each is imported when it is needed.
 _SPECIALISTS = {
+    "row_scaled_gemm": "vibegemm.kernels.quantised.eight_bit:RowScaled",
+    "block_scaled_gemm": "vibegemm.kernels.quantised.eight_bit:BlockScaled",
+    "int4_gemm": "vibegemm.kernels.quantised.four_bit:FourBit",
     "causal_conv": "vibegemm.kernels.convolution.projection:Projection",
     "ssm_conv": "vibegemm.kernels.convolution.standalone:Forward",
     "ssm_conv_x_gradient": "vibegemm.kernels.convolution.standalone:Backward",

@@ -27,6 +27,8 @@ class WgmmaLayout(TiledLayout):
     template = "family/templates/wgmma.cu.j2"
     uses = frozenset(each.name for each in fields(Config)) - {"ldmatrix", "warps_m", "warps_n"}
 
+    most_consumers = 3
+
     def check(self) -> None:
         require(self.architecture.name == "sm90a", "wgmma needs sm90a")
         super().check()
@@ -43,10 +45,9 @@ class WgmmaLayout(TiledLayout):
             self.fragment_columns // 2 + _WORKING_REGISTERS + 2 <= self.launch_registers,
             f"one wgmma does not fit the {self.launch_registers} registers that a thread starts with",
         )
-        needed = self.accumulators + self.held_chunks * self.chunk_columns // 4 + self.extension.registers
         require(
-            needed + _WORKING_REGISTERS <= self.register_limit,
-            f"{needed} live values leave too few of a thread's {self.register_limit} registers",
+            self.spare_registers >= 0,
+            f"{self.live_registers} live values leave too few of a thread's {self.register_limit} registers",
         )
 
     def _check_pipeline(self) -> None:
@@ -58,7 +59,7 @@ class WgmmaLayout(TiledLayout):
         require(config.load == "tma" or config.cache_policy == "default", "cache policies need TMA")
         require(self.specialised or not self.extension.copy_warps, "its copying warps need a producer warp")
         require(config.stages <= _MAX_STAGES, f"stages must be at most {_MAX_STAGES}")
-        require(1 <= config.consumers <= 3, "consumers must be 1 to 3")
+        require(1 <= config.consumers <= self.most_consumers, f"consumers must be 1 to {self.most_consumers}")
         require(
             config.cluster_m in (1, 2, 4) and config.cluster_n in (1, 2, 4), "a cluster's sides are 1, 2 or 4"
         )
@@ -197,8 +198,13 @@ class WgmmaLayout(TiledLayout):
         return self.vector * (8 if self.config.swizzle else 1)
 
     @property
+    def teams(self) -> int:
+        """The sets of `tile_warps` that each sum a share of every K block. An extension adds them up."""
+        return 1
+
+    @property
     def tile_warps(self) -> int:
-        return 4 if self.config.schedule == "pingpong" else 4 * self.config.consumers
+        return 4 if self.config.schedule == "pingpong" else 4 * self.config.consumers // self.teams
 
     @property
     def fragments(self) -> int:
@@ -216,7 +222,7 @@ class WgmmaLayout(TiledLayout):
     @property
     def consumer_registers(self) -> int | None:
         """What setmaxnreg gives a consumer, where an even share would be too few."""
-        if not self.specialised or self.config.consumers == 1 or self.config.blocks_per_sm > 1:
+        if not self.specialised or self.config.consumers in (1, 4) or self.config.blocks_per_sm > 1:
             return None
         if self.config.consumers == 3:
             return 160
@@ -239,6 +245,14 @@ class WgmmaLayout(TiledLayout):
     @property
     def register_limit(self) -> int:
         return self.consumer_registers or self.launch_registers
+
+    @property
+    def live_registers(self) -> int:
+        return self.accumulators + self.held_chunks * self.chunk_columns // 4 + self.extension.registers
+
+    @property
+    def spare_registers(self) -> int:
+        return self.register_limit - self.live_registers - _WORKING_REGISTERS
 
     @property
     def chunk_columns(self) -> int:

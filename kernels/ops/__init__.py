@@ -11,6 +11,7 @@ from vibegemm.kernels.ops.fused import (
     rmsnorm,
     swiglu,
 )
+from vibegemm.kernels.ops.int4 import Int4Weights, from_awq, from_gptq, pack_int4, quantise_int4
 from vibegemm.kernels.ops.layers import (
     bias_residual,
     bias_softmax,
@@ -19,21 +20,32 @@ from vibegemm.kernels.ops.layers import (
     residual_layernorm,
     softcap,
 )
+from vibegemm.kernels.ops.quantised import fp8_blockwise, fp8_rowwise, w4a16, w8a8
+from vibegemm.kernels.ops.quantisers import quantise_blocks, quantise_rows
 from vibegemm.kernels.ops.warming import warm_up
 
 __all__ = [
+    "Int4Weights",
     "bias_gelu",
     "bias_gelu_erf",
     "bias_residual",
     "bias_softmax",
+    "fp8_blockwise",
+    "fp8_rowwise",
+    "from_awq",
+    "from_gptq",
     "from_spec",
     "geglu",
     "gemm",
     "gemm_addend",
     "gemm_conv_silu",
     "load",
+    "pack_int4",
     "permute_rope",
     "permute_rope_adjacent",
+    "quantise_blocks",
+    "quantise_int4",
+    "quantise_rows",
     "relu_squared",
     "residual_layernorm",
     "rmsnorm",
@@ -41,5 +53,7 @@ __all__ = [
     "ssm_conv_backward",
     "ssm_conv_forward",
     "swiglu",
+    "w4a16",
+    "w8a8",
     "warm_up",
 ]

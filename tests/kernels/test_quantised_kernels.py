@@ -1,0 +1,102 @@
+"""The quantised kernels before the judge, in forms that the dispatcher seldom picks for small tests."""
+
+import re
+
+import pytest
+from support.hopper import PIPELINED
+
+from vibegemm.kernels.architectures import ARCHITECTURES
+from vibegemm.kernels.family.config import Config
+from vibegemm.kernels.family.render import render
+from vibegemm.kernels.specs import load_spec, parse_shape
+from vibegemm.kernels.specs.quantised import with_fast_accum, with_group
+from vibegemm.sandbox.judge import Task, judge
+
+ROWWISE, BLOCKWISE, W8A8, W4A16 = map(load_spec, ("fp8_rowwise", "fp8_blockwise", "w8a8", "w4a16"))
+BYTES = PIPELINED.apply({"tile_k": 128, "dependent_launch": True, "prefetch": 2})
+PROMOTED = BYTES.apply({"overlap_mma": False})
+LARGE = {"consumers": 2, "persistent": True, "store": "tma"}
+NIBBLES = BYTES.apply({"swap": True, "tile_m": 8})
+AMPERE = Config(mma="mma_sync", load="cp_async", ldmatrix=True, swizzle=True, stages=2)
+
+CASES = {
+    "rowwise": (ROWWISE, PROMOTED.apply({**LARGE, "tile_m": 256, "tile_n": 128}), "sm90a", "259x136x144"),
+    "fast rowwise": (
+        with_fast_accum(ROWWISE),
+        BYTES.apply({"tile_m": 16, "tile_n": 56, "repack": True}),
+        "sm90a",
+        "3x61x523",
+    ),
+    "rowwise on Ada": (with_fast_accum(ROWWISE), AMPERE, "sm89", "35x70x208"),
+    "blockwise": (
+        BLOCKWISE,
+        PROMOTED.apply({**LARGE, "tile_m": 128, "tile_n": 96, "cluster_m": 2}),
+        "sm90a",
+        "131x264x272",
+    ),
+    "short blockwise": (
+        BLOCKWISE.with_tensors({"a_scale": {"layout": "row"}}),
+        PROMOTED.apply({"tile_m": 16, "tile_n": 48, "tile_k": 256, "splits": 2, "cluster_k": 2}),
+        "sm90a",
+        "5x150x1680",
+    ),
+    "naive blockwise": (BLOCKWISE, Config(), "sm80", "3x130x139"),
+    "w8a8": (W8A8, BYTES.apply({"splits": 3, "store": "staged"}), "sm90a", "70x71x656"),
+    "w8a8 in a cluster": (W8A8, BYTES.apply({"splits": 2, "cluster_k": 2}), "sm90a", "70x71x656"),
+    "w8a8 on Ampere": (
+        load_spec("w8a8", "fp16"),
+        AMPERE.apply({"store": "staged", "splits": 2}),
+        "sm80",
+        "70x71x208",
+    ),
+    "w8a8 by threads": (W8A8, Config(mma="mma_sync"), "sm80", "7x9x77"),
+    "w8a8 by threads on Hopper": (W8A8, Config(mma="wgmma", tile_k=128), "sm90a", "7x9x177"),
+    "w4a16": (W4A16, NIBBLES.apply({"tile_n": 128, "tile_k": 512, "consumers": 4}), "sm90a", "3x139x1064"),
+    "w4a16 in a cluster": (
+        with_group(W4A16, 32),
+        NIBBLES.apply({"tile_k": 256, "consumers": 2, "splits": 2, "cluster_k": 2}),
+        "sm90a",
+        "9x71x736",
+    ),
+    "large w4a16": (
+        with_group(load_spec("w4a16", "fp16"), 64),
+        NIBBLES.apply({**LARGE, "tile_m": 128, "tile_n": 256, "tile_k": 64, "cluster_m": 2}),
+        "sm90a",
+        "131x264x224",
+    ),
+    "w4a16 on Ampere": (
+        with_group(W4A16, 32),
+        AMPERE.apply({"tile_k": 128, "repack": True, "repacked": "a"}),
+        "sm80",
+        "9x71x227",
+    ),
+    "naive w4a16": (W4A16, Config(), "sm80", "3x5x139"),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def check(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setenv("VIBEGEMM_EXECUTOR", "cpu")
+
+    def checked(name, old="", new=""):
+        spec, config, target, shape = CASES[name]
+        source = render(config, spec, ARCHITECTURES[target])
+        assert old in source
+        if request.param == "cpu":
+            # Without preconditions, only the case's own shape is checked.
+            source = re.sub(r"// preconditions = .*\n", "", source)
+        architecture = ARCHITECTURES[target if request.param == "cpu" else "sm90a"]
+        report = judge().check(
+            Task(spec, architecture, (parse_shape(spec, shape),)), source.replace(old, new)
+        )
+        assert report.checked_on == request.param, report.diagnostics
+        return report
+
+    return checked
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_form_passes(check, name):
+    report = check(name)
+    assert report.verdict == "passed", report.diagnostics
