@@ -71,6 +71,8 @@ class Config:
     """K blocks that are fetched into L2 while the previous kernel is still running."""
     fuse_rows: bool = False
     """Whether a variant's row reductions finish in the epilogue, with blocks trading partial results."""
+    on_chip: bool = False
+    """Whether a mixture of experts keeps its intermediate in shared memory between its two products."""
     repack: bool = False
     """Whether operands are first copied to where each row starts on a 128-byte line."""
     repacked: Literal["both", "a", "b"] = "both"

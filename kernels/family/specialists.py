@@ -21,6 +21,8 @@ _SPECIALISTS = {
     "row_scaled_gemm": "vibegemm.kernels.quantised.eight_bit:RowScaled",
     "block_scaled_gemm": "vibegemm.kernels.quantised.eight_bit:BlockScaled",
     "int4_gemm": "vibegemm.kernels.quantised.four_bit:FourBit",
+    "grouped_gemm": "vibegemm.kernels.experts.specialists:Grouped",
+    "routed_gemm": "vibegemm.kernels.experts.specialists:Mixture",
     "causal_conv": "vibegemm.kernels.convolution.projection:Projection",
     "ssm_conv": "vibegemm.kernels.convolution.standalone:Forward",
     "ssm_conv_x_gradient": "vibegemm.kernels.convolution.standalone:Backward",

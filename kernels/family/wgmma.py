@@ -25,7 +25,7 @@ class Boxes:
 
 class WgmmaLayout(TiledLayout):
     template = "family/templates/wgmma.cu.j2"
-    uses = frozenset(each.name for each in fields(Config)) - {"ldmatrix", "warps_m", "warps_n"}
+    uses = frozenset(each.name for each in fields(Config)) - {"ldmatrix", "warps_m", "warps_n", "on_chip"}
 
     most_consumers = 3
 

@@ -109,6 +109,8 @@ def _aims(spec: Spec, shape: Shape, target: Target) -> Shape:
     }
     if spec.has_core:
         core = spec.core
+        # What is no side of the GEMM, such as the number of experts, multiplies its memory.
+        aims = {name: min(size, _FEW + 1) for name, size in aims.items()}
         for expression, wanted in zip((core.batch, core.m, core.n, core.k), (2, *target), strict=True):
             if factors := sorted(names(expression), key=lambda name: (shape[name], name)):
                 aims |= dict.fromkeys(factors, 2)

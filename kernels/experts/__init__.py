@@ -1,0 +1,1 @@
+"""Grouped GEMM and mixtures of experts: products whose groups of rows are known only on the device."""
