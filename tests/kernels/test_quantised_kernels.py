@@ -2,7 +2,9 @@
 
 import re
 
+import numpy as np
 import pytest
+from support.executors import Job
 from support.hopper import PIPELINED
 
 from vibegemm.kernels.architectures import ARCHITECTURES
@@ -10,6 +12,9 @@ from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.render import render
 from vibegemm.kernels.specs import load_spec, parse_shape
 from vibegemm.kernels.specs.quantised import with_fast_accum, with_group
+from vibegemm.sandbox.checks.comparison import compare
+from vibegemm.sandbox.checks.inputs import Draw, Palette
+from vibegemm.sandbox.checks.tensors import stored_bytes
 from vibegemm.sandbox.judge import Task, judge
 
 ROWWISE, BLOCKWISE, W8A8, W4A16 = map(load_spec, ("fp8_rowwise", "fp8_blockwise", "w8a8", "w4a16"))
@@ -100,3 +105,46 @@ def check(request, monkeypatch):
 def test_each_form_passes(check, name):
     report = check(name)
     assert report.verdict == "passed", report.diagnostics
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("naive blockwise", "column / 128 * b_scale_row", "0"),
+        ("naive blockwise", "partial += a_value", "if (k != 70) partial += a_value"),
+        ("naive w4a16", "rintf(float(group[1]))", "8"),
+        ("naive w4a16", "k / 8 % 4;", "(k / 8 % 4 ^ 1);"),
+        ("w8a8 by threads", "acc[f][at] * rows", "(acc[f][at] & ~255) * rows"),
+    ],
+    ids=["another block's scale", "a dropped k", "no zero point", "the wrong nibble", "lost low bits"],
+)
+def test_the_judge_rejects(check, name, old, new):
+    assert check(name, old, new).verdict == "wrong_result"
+
+
+def drawn(spec, dimensions, distribution):
+    """Inputs as the judge makes them."""
+    rng = np.random.default_rng(0)
+    return {
+        name: rng.choice(made.values, spec.shape_of(name, dimensions)) if isinstance(made, Palette) else made
+        for name, made in Draw(spec, dimensions, distribution, rng).inputs().items()
+    }
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_each_form_in_allocations_of_exact_size(name):
+    """It needs no worker process, so `compute-sanitizer pytest -m gpu -k exact_size` sees every launch."""
+    import cupy
+
+    spec, config, target, shape = CASES[name]
+    dimensions = parse_shape(spec, shape)
+    arrays = {**drawn(spec, dimensions, "normal"), "D": np.full(spec.shape_of("D", dimensions), np.nan)}
+    tensors = {
+        name: stored_bytes(arrays[name], spec.tensors[name]).view(view.dtype.numpy).reshape(view.shape)
+        for name, view in spec.views(dimensions).items()
+    }
+    with cupy.cuda.using_allocator(lambda size: cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)):
+        results = Job(render(config, spec, ARCHITECTURES[target]), tensors, dimensions).launch()
+    buffers = {name: each.reshape(-1).view(np.uint8) for name, each in results.items()}
+    assert compare(np, spec, dimensions, buffers, {}) == ()
