@@ -98,9 +98,11 @@ def _reduction(site: Site, operands: Sequence[Bounded]) -> Bounded:
 
 
 def _layout(site: Site, operands: Sequence[Bounded]) -> Bounded:
-    (held,) = operands
-    error = None if held.error is None else site.evaluate(held.error)
-    return Bounded(site.evaluate(held.value), error, held.grain, held.terms)
+    error = None
+    if any(each.error is not None for each in operands):
+        error = site.evaluate(*(each.value * 0.0 if each.error is None else each.error for each in operands))
+    grain, terms = min(each.grain for each in operands), max(each.terms for each in operands)
+    return Bounded(site.evaluate(*(each.value for each in operands)), error, grain, terms)
 
 
 def _rotation(site: Site, operands: Sequence[Bounded]) -> Bounded:
