@@ -111,7 +111,9 @@ class HopperEngine(Engine, TiledLayout):
         require(0 <= config.prefetch <= 64, "prefetch must be 0 to 64")
         require(config.consumers in (1, 2), "consumers must be 1 or 2")
         require(config.blocks_per_sm * config.consumers <= 2, "an SM has registers for two consumers")
-        require(config.tile_m % 16 == 0 and config.tile_m <= 256, "tile_m must be a multiple of 16, up to 256")
+        require(
+            config.tile_m % 16 == 0 and config.tile_m <= 256, "tile_m must be a multiple of 16, up to 256"
+        )
         require(config.tile_n / config.consumers in (64, 128), "a consumer takes 64 or 128 rows of weights")
         require(config.tile_k / self.panel in (1, 2, 4), f"tile_k must be 1, 2 or 4 times {self.panel}")
         require(
@@ -133,7 +135,9 @@ class HopperEngine(Engine, TiledLayout):
         def mapped(name: str) -> Argument:
             return Argument("TensorMap", f"{name}_map", f"{product.name}_{name}")
 
-        rows = pointer(product.a, "a", "const Element") if product.gathers else (mapped("a"), mapped("a_step"))
+        rows = (
+            pointer(product.a, "a", "const Element") if product.gathers else (mapped("a"), mapped("a_step"))
+        )
         return (
             *rows,
             mapped("b"),

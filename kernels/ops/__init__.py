@@ -3,6 +3,7 @@
 from vibegemm.kernels.ops.convolution import gemm_conv_silu, ssm_conv_backward, ssm_conv_forward
 from vibegemm.kernels.ops.custom import from_spec, load
 from vibegemm.kernels.ops.dense import gemm, gemm_addend
+from vibegemm.kernels.ops.experts import grouped_silu, moe, moe_int8, pack_experts
 from vibegemm.kernels.ops.fused import (
     bias_gelu,
     bias_gelu_erf,
@@ -39,7 +40,11 @@ __all__ = [
     "gemm",
     "gemm_addend",
     "gemm_conv_silu",
+    "grouped_silu",
     "load",
+    "moe",
+    "moe_int8",
+    "pack_experts",
     "pack_int4",
     "permute_rope",
     "permute_rope_adjacent",

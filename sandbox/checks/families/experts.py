@@ -46,7 +46,9 @@ def _sum(site: Site, operands: Sequence[Bounded]) -> Bounded:
         before = maybe_rounded(xp, results, DTYPES[storage[0]]).error * xp.abs(weight)
         errors = xp.maximum(before, maybe_rounded(xp, Bounded(values, errors), DTYPES[storage[0]]).error)
     ones = xp.ones_like(weights.value)
-    total, magnitude, error = (site.evaluate(each, ones, ids.value) for each in (values, xp.abs(values), errors))
+    total, magnitude, error = (
+        site.evaluate(each, ones, ids.value) for each in (values, xp.abs(values), errors)
+    )
     return Bounded(total, error + summation_error(xp, total, magnitude, ids.value.shape[-1]))
 
 
@@ -55,7 +57,9 @@ def _rounded_rows(site: Site, operands: Sequence[Bounded]) -> Bounded:
     xp, (held,) = site.xp, operands
     value, size, error = site.evaluate(held.value), xp.abs(held.value), held.error_or_zero()
     least, most = xp.maximum(size - error, 0.0) * (1 - _FEW_ULPS), (size + error) * (1 + _FEW_ULPS)
-    fine, coarse = (xp.maximum(each.max(axis=-1, keepdims=True), 1e-300) / INT8_LIMIT for each in (least, most))
+    fine, coarse = (
+        xp.maximum(each.max(axis=-1, keepdims=True), 1e-300) / INT8_LIMIT for each in (least, most)
+    )
     low = xp.rint((size - error) * (1 - _FEW_ULPS) / xp.where(size > error, coarse, fine))
     low *= xp.where(low > 0, fine, coarse)
     high = xp.minimum(xp.rint(most / fine), INT8_LIMIT) * coarse
