@@ -19,16 +19,30 @@ from vibegemm.kernels.specs.operations.quantised import BLOCK
 class PromotingLayout(WgmmaLayout):
     """The tensor cores sum 128 of K at a time into a partial strip, which is then added in FP32."""
 
+    uses = WgmmaLayout.uses | {"ldmatrix"}
+
     def check(self) -> None:
         require(not self.config.overlap_mma, "promoted sums overlap their MMAs by themselves")
+        require(
+            self.fragment_columns % (8 * self.pieces) == 0, "a strip's halves must be multiples of 8 wide"
+        )
+        require(
+            self.pieces > 1 or not self.config.ldmatrix,
+            "A is held in registers only for a strip's two halves",
+        )
         super().check()
         require(self.partials > 0, "the registers do not hold a partial strip beside the sums")
 
     @property
+    def pieces(self) -> int:
+        """A strip that is too wide to hold twice is multiplied in halves."""
+        return 1 if self.fragment_columns <= 192 else 2
+
+    @property
     def partials(self) -> int:
         """The strips in flight: two where they fit, so that one is added during the other's MMAs."""
-        strips = self.fragments * self.config.tile_k // BLOCK
-        return min(2, strips, self.spare_registers // (self.fragment_columns // 2))
+        strips = self.pieces * self.fragments * self.config.tile_k // BLOCK
+        return min(2, strips, self.spare_registers // (self.fragment_columns // self.pieces // 2))
 
 
 class _EightBit(Quantised):

@@ -45,6 +45,12 @@ CASES = {
         "sm90a",
         "5x150x1680",
     ),
+    "wide blockwise": (
+        BLOCKWISE,
+        PROMOTED.apply({**LARGE, "tile_m": 128, "tile_n": 256, "ldmatrix": True}),
+        "sm90a",
+        "131x264x272",
+    ),
     "naive blockwise": (BLOCKWISE, Config(), "sm80", "3x130x139"),
     "w8a8": (W8A8, BYTES.apply({"splits": 3, "store": "staged"}), "sm90a", "70x71x656"),
     "w8a8 in a cluster": (W8A8, BYTES.apply({"splits": 2, "cluster_k": 2}), "sm90a", "70x71x656"),
