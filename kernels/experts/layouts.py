@@ -47,7 +47,8 @@ class Engine(Layout):
         config, rows, groups = self.config, self.product.m, self.extension.context["groups"]
         row_tiles = f"min({rows}, {groups} + {rows} / {config.tile_m})"
         tiles = f"{row_tiles} * cdiv({product.columns}, {product.tile_columns(config.tile_n)})"
-        return f"min(SMS{f' * {config.blocks_per_sm}' * (config.blocks_per_sm > 1)}, {tiles})"
+        workers = f"min(max(1, SMS * {config.blocks_per_sm} / {config.cluster_m}), {tiles})"
+        return workers if config.cluster_m == 1 else f"{workers} * {config.cluster_m}"
 
 
 class ScalarEngine(Engine, NaiveLayout):
@@ -90,10 +91,10 @@ class HopperEngine(Engine, TiledLayout):
     template = "experts/templates/hopper.cu.j2"
     uses = frozenset(
         {"mma", "load", "swizzle", "swap", "schedule", "persistent", "stages", "overlap_mma", "on_chip"}
-        | {"tile_m", "tile_n", "tile_k", "consumers", "blocks_per_sm"}
+        | {"tile_m", "tile_n", "tile_k", "consumers", "blocks_per_sm", "cluster_m"}
         | {"dependent_launch", "prefetch", "cache_policy", "l2_promotion"}
     )
-    specialised = True
+    specialised = False
     unpacks = False
 
     def check(self) -> None:
@@ -110,6 +111,8 @@ class HopperEngine(Engine, TiledLayout):
         require(config.cache_policy in ("default", "stream_b"), "only the weights can be streamed")
         require(0 <= config.prefetch <= 64, "prefetch must be 0 to 64")
         require(config.consumers in (1, 2), "consumers must be 1 or 2")
+        require(config.cluster_m in (1, 2), "cluster_m must be 1 or 2")
+        require(config.cluster_m == 1 or not tallies(config), "tiles of so few rows are not shared out")
         require(config.blocks_per_sm * config.consumers <= 2, "an SM has registers for two consumers")
         require(
             config.tile_m % 16 == 0 and config.tile_m <= 256, "tile_m must be a multiple of 16, up to 256"
@@ -189,7 +192,7 @@ class HopperEngine(Engine, TiledLayout):
         is_routed = any(each.gathers for each in self.passes)
         letters = self.letters * (16 + config.tile_m * (12 if config.on_chip else 8 if is_routed else 1))
         tally = 4 * MOST_TALLIED_EXPERTS * (is_routed and tallies(config))
-        return staging + letters + tally + 16 * (_MOST_STAGES + self.letters + 1)
+        return staging + letters + tally + 16 * (_MOST_STAGES + 3 * self.letters + 1)
 
     @cached_property
     def stages(self) -> int:
