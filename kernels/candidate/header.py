@@ -16,6 +16,12 @@ MAX_SOURCE_BYTES = 512 * 1024
 
 _OPENING = re.compile(r"^[ \t]*//[ \t]*///[ \t]*launch[ \t]*$", re.MULTILINE)
 _CLOSING = re.compile(r"^[ \t]*//[ \t]*///[ \t]*$", re.MULTILINE)
+_PLAIN_WORDS = {
+    r"a valid tuple": "a list",
+    r"^Tuple": "The list",
+    r"a valid dictionary( or instance of \w+)?": "a table of keys",
+    r"Extra inputs are not permitted": "There is no such key here",
+}
 
 
 class MissingHeaderError(InputError):
@@ -141,8 +147,10 @@ def parse_header(source: str) -> Header:
 
 def explain(error: ValidationError) -> str:
     """The first few faults that pydantic found, each with its place."""
-    faults = (
-        f"{'.'.join(map(str, fault['loc']))[:80]}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}."
-        for fault in error.errors()[:4]
-    )
-    return " ".join(faults)
+    sentences = []
+    for fault in error.errors()[:4]:
+        place, text = ".".join(map(str, fault["loc"]))[:80], fault["msg"].removeprefix("Value error, ")
+        for pattern, words in _PLAIN_WORDS.items():
+            text = re.sub(pattern, words, text)
+        sentences.append(f"{place}: {text}" + "." * (not text.endswith((".", "?"))))
+    return " ".join(sentences)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from vibegemm.kernels.architectures import Architecture
 from vibegemm.kernels.errors import InputError, MachineError
+from vibegemm.kernels.runtime.standard_headers import HEADERS, PRELUDE
 from vibegemm.kernels.storage import home, write_atomically
 
 SOURCE_NAME = "candidate.cu"
@@ -19,11 +20,12 @@ _REINSTALL = "Reinstall VibeGEMM on Linux, which brings NVRTC and the CUDA heade
 
 
 class CompileError(InputError):
-    """The source does not compile. `log` is all that the compiler printed."""
+    """The source does not compile. `log` is all that the compiler printed, and `ptx` what ptxas refused."""
 
-    def __init__(self, log: str) -> None:
+    def __init__(self, log: str, ptx: str = "") -> None:
         super().__init__(log)
         self.log = log
+        self.ptx = ptx
 
 
 class Parameter(BaseModel, frozen=True):
@@ -104,9 +106,10 @@ def _options(architecture: Architecture) -> list[str]:
 def compile_source(source: str, architecture: Architecture) -> Binary:
     """Compile here. NVRTC reads whatever a source includes, so an agent's goes through the sandbox."""
     nvrtc = _nvrtc()
-    includes = (f"--include-path={folder}" for folder in include_folders())
+    includes = (*(f"--include-path={folder}" for folder in include_folders()), f"--pre-include={PRELUDE}")
     options = [option.encode() for option in (*_options(architecture), *includes)]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), SOURCE_NAME.encode(), 0, [], [])
+    texts, names = ([each.encode() for each in side] for side in (HEADERS.values(), HEADERS))
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), SOURCE_NAME.encode(), len(names), texts, names)
 
     def fetch(what: str) -> bytes:
         _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
@@ -117,11 +120,11 @@ def compile_source(source: str, architecture: Architecture) -> Binary:
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+        ptx = fetch("PTX").rstrip(b"\0").decode(errors="replace")
         if status == nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION:
-            raise CompileError(log)
+            raise CompileError(log, ptx)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise MachineError(f"NVRTC failed with {status.name}: {log[:400]} {_REINSTALL}")
-        ptx = fetch("PTX").rstrip(b"\0").decode(errors="replace")
         return Binary(cubin=fetch("CUBIN"), ptx=ptx, log=log, entries=_entries(ptx, log))
     finally:
         nvrtc.nvrtcDestroyProgram(program)

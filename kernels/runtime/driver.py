@@ -39,7 +39,9 @@ def api() -> Any:
 
         checked(driver.cuInit(0))
     except (ImportError, RuntimeError, CudaError) as error:
-        reason = str(error).splitlines()[0][:120]
+        reason = (
+            str(error).splitlines()[0][:120] if isinstance(error, CudaError) else "no driver can be loaded"
+        )
         raise MachineError(
             f"No usable NVIDIA GPU ({reason}). `vibegemm doctor` says what is missing."
         ) from error
