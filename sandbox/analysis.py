@@ -9,18 +9,19 @@ from vibegemm.kernels.architectures import Architecture
 from vibegemm.kernels.candidate.plan import Launch
 from vibegemm.kernels.expressions import cdiv
 from vibegemm.kernels.specs import Spec
-from vibegemm.sandbox.build import REGISTERS_PER_SM, Build
+from vibegemm.sandbox.build import Build
 from vibegemm.sandbox.ceilings import Ceilings
 from vibegemm.sandbox.reports import Analysis, Bottleneck, KernelAnalysis, Shape
 
 _LISTED_OPCODES = 8
-_RESERVED_SHARED_BYTES = 1024
 _COMPUTE_CEILING = 0.6
 """Under its power limit a card holds about two thirds of its top clock, and cuBLAS gets no more."""
 _MEMORY_CEILING = 0.8
 _FLOPS_A_BYTE = 64
 """Below this, a GEMM is limited by memory on every card."""
 _SHORT_MICROSECONDS = 8
+_FULL_WAVES = 0.9
+_ASYNCHRONOUS_LOADS = {"LDGSTS", "UTMALDG", "UBLKCP"}
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,8 @@ def analyse(
             )
         if is_streaming:
             yield "memory_bandwidth", "The work is bound by memory. Keep more loads in flight, on every SM."
-        yield (
-            "data_movement",
-            "The tensor cores most likely wait for operands or for the epilogue. Overlap those with the "
-            "multiplies, and reuse each loaded byte more.",
-        )
+        opcodes = {opcode.partition(".")[0] for launch in launches for opcode in mixes[launch.name]}
+        yield "data_movement", _why_waiting(opcodes, machine, is_timed=microseconds is not None)
 
     bottleneck, explanation = next(suspects())
     return Analysis(
@@ -77,18 +75,34 @@ def analyse(
         memory_share=memory,
         bottleneck=bottleneck,
         explanation=explanation,
+        notes=tuple(_partial_waves(kernels)),
     )
+
+
+def _why_waiting(opcodes: set[str], machine: Machine, *, is_timed: bool) -> str:
+    if machine.architecture.capability >= (8, 0) and not opcodes & _ASYNCHRONOUS_LOADS:
+        return "There is no cp.async or TMA, so the tensor cores wait for loads that pass through registers."
+    if machine.architecture.name == "sm90a" and not any(opcode.endswith("GMMA") for opcode in opcodes):
+        return "The operands pass through registers to mma.sync. On this card only wgmma reaches the peak."
+    if not is_timed:
+        return "Nothing in the code stands out, and nothing was timed. Only a GPU can say what holds it back."
+    return (
+        "The tensor cores most likely wait for operands or for the epilogue. Overlap those with the "
+        "multiplies, and reuse each loaded byte more."
+    )
+
+
+def _partial_waves(kernels: tuple[KernelAnalysis, ...]) -> Iterator[str]:
+    for kernel in kernels:
+        if kernel.waves > 1 and (filled := kernel.waves / math.ceil(kernel.waves)) < _FULL_WAVES:
+            yield f"{kernel.kernel} runs in {kernel.waves:.2f} waves, so they are only {filled:.0%} full."
 
 
 def _kernel(build: Build, launch: Launch, machine: Machine, mix: Mapping[str, int]) -> KernelAnalysis:
     resources, limits = build.resources(launch), machine.architecture
     blocks, threads = math.prod(launch.grid), math.prod(launch.block)
     whole_warps = cdiv(threads, 32) * 32
-    by_shared = (limits.shared_memory + _RESERVED_SHARED_BYTES) // (
-        resources.shared_memory + _RESERVED_SHARED_BYTES
-    )
-    by_registers = REGISTERS_PER_SM // build.block_registers(launch)
-    resident = min(limits.threads_per_sm // max(whole_warps, 64), by_registers, by_shared)
+    resident = build.blocks_per_sm(launch, limits)
     opcodes = [*itertools.islice(mix, _LISTED_OPCODES), *(opcode for opcode in mix if "MMA" in opcode)]
     return KernelAnalysis(
         **dict(resources),

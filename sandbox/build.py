@@ -7,15 +7,20 @@ from dataclasses import dataclass
 from vibegemm.kernels.architectures import Architecture
 from vibegemm.kernels.candidate.header import Header
 from vibegemm.kernels.candidate.plan import Launch, LaunchError, Plan, resolve, scope
-from vibegemm.kernels.expressions import cdiv
 from vibegemm.kernels.runtime.arguments import check_launch
 from vibegemm.kernels.runtime.compiler import Binary
 from vibegemm.kernels.specs import Spec
+from vibegemm.sandbox.occupancy import REGISTERS_PER_SM, block_registers, blocks_per_sm
 from vibegemm.sandbox.rejection import RejectedError
 from vibegemm.sandbox.reports import Resources, Shape, shape_text
 
-REGISTERS_PER_SM = 65536
 MAX_WORKSPACE_BYTES = 16 * 2**30
+
+
+def _refused(shape: Shape, reason: str) -> RejectedError:
+    return RejectedError.of(
+        "launch_error", "launch_refused", f"At {shape_text(shape)}: {reason}", shape=shape
+    )
 
 
 @dataclass(frozen=True)
@@ -38,8 +43,7 @@ class Build:
                 check_launch(self.binary, launch, self.architecture)
                 self._check_block(launch)
         except LaunchError as error:
-            message = f"At {shape_text(shape)}: {error}"
-            raise RejectedError.of("launch_error", "launch_refused", message, shape=shape) from None
+            raise _refused(shape, str(error)) from None
         return plan
 
     def resources(self, launch: Launch) -> Resources:
@@ -51,10 +55,19 @@ class Build:
             shared_memory=entry.static_shared_memory + launch.shared_memory,
         )
 
-    def block_registers(self, launch: Launch) -> int:
-        """Registers are handed out to whole warps, eight a thread at a time."""
-        warps = cdiv(math.prod(launch.block), 32)
-        return warps * 32 * 8 * cdiv(max(self.binary.entries[launch.name].registers, 1), 8)
+    def blocks_per_sm(self, launch: Launch, architecture: Architecture) -> int:
+        used = self.resources(launch)
+        return blocks_per_sm(architecture, math.prod(launch.block), used.registers, used.shared_memory)
+
+    def check_cooperative(self, spec: Spec, shape: Shape, sms: int) -> None:
+        """Raise the `RejectedError` that a card's driver would give a cooperative grid that does not fit."""
+        for launch in self.plan(spec, shape, sms).launches:
+            blocks, room = math.prod(launch.grid), sms * self.blocks_per_sm(launch, self.architecture)
+            if launch.cooperative and blocks > room:
+                raise _refused(
+                    shape,
+                    f"{launch.name} is cooperative and has {blocks} blocks; {sms} SMs hold {room} at once.",
+                )
 
     def _check_block(self, launch: Launch) -> None:
         name, threads = launch.name, math.prod(launch.block)
@@ -65,7 +78,7 @@ class Build:
                 raise LaunchError(
                     f"{name}: a block has {threads} threads; its __launch_bounds__ allow {most}."
                 )
-        if (registers := self.block_registers(launch)) > REGISTERS_PER_SM:
+        if (registers := block_registers(threads, self.binary.entries[name].registers)) > REGISTERS_PER_SM:
             raise LaunchError(
                 f"{name}: a block of {threads} threads needs {registers} registers; the limit is "
                 f"{REGISTERS_PER_SM}. State __launch_bounds__({threads}), or use fewer threads."

@@ -15,6 +15,7 @@ from vibegemm.kernels.runtime.compiler import (
     include_folders,
 )
 from vibegemm.sandbox.confinement import check_file_names, confine_this_thread, has_landlock
+from vibegemm.sandbox.interpreter.syntax import source_line
 from vibegemm.sandbox.rejection import RejectedError, Rejection
 from vibegemm.sandbox.reports import Diagnostic
 from vibegemm.sandbox.workers.child import deadline
@@ -26,10 +27,18 @@ _MAX_ERRORS = 8
 _MAX_TEXT = 300
 
 _ERROR = re.compile(
-    r"^(?:(?P<file>[^\n(]+)\((?P<line>\d+)\): )?(?:ptxas[^\n:]*?|catastrophic |internal )?(?:error|fatal)"
+    r"^(?:(?P<file>[^\n(]+)\((?P<line>\d+)\): )?"
+    r"(?:ptxas[^\n:]*?(?:line (?P<ptx_line>\d+); )?|catastrophic |internal )?(?:error|fatal)"
     r"(?: #[\w-]+)? *: (?P<text>[^\n]*)(?P<context>(?:\n[ \t][^\n]*)*)",
     re.MULTILINE | re.IGNORECASE,
 )
+_ADVICE = {
+    r'identifier "u?int(\d+|ptr)_t" is undefined': "Include <cstdint>",
+    r'identifier "FLT_\w+" is undefined': "Include <cfloat>",
+    r'identifier "CUtensorMap" is undefined': "Include <cuda.h>",
+    r"Parsing error near": "Look for a missing semicolon or brace in this inline PTX, or in the one before",
+    r"cannot open source file": "There are only the device headers of CUDA, CCCL and CUTLASS",
+}
 
 
 @cache
@@ -52,7 +61,7 @@ def compile_confined(source: str, architecture: Architecture) -> Binary:
         try:
             binary = thread.submit(compile_source, source, architecture).result()
         except CompileError as error:
-            diagnostics = errors_in(error.log, source)
+            diagnostics = _errors_in(error, source)
             raise RejectedError(Rejection(verdict="compile_error", diagnostics=diagnostics)) from None
     if len(binary.cubin) + len(binary.ptx) > MAX_BINARY_BYTES:
         message = f"The compiled code and data are larger than {MAX_BINARY_BYTES >> 20} MiB. Unroll less."
@@ -60,20 +69,19 @@ def compile_confined(source: str, architecture: Architecture) -> Binary:
     return binary
 
 
-def errors_in(log: str, source: str) -> tuple[Diagnostic, ...]:
+def _errors_in(error: CompileError, source: str) -> tuple[Diagnostic, ...]:
     """The first few different errors, each with its line of the source."""
     lines = source.split("\n")
     folders = tuple(map(str, include_folders()))
     first_lines: dict[str, int | None] = {}
     counts: Counter[str] = Counter()
-    for found in _ERROR.finditer(log):
+    for found in _ERROR.finditer(error.log):
         text, file, line = found["text"][:_MAX_TEXT], found["file"], None
         if file == SOURCE_NAME:
             line = int(found["line"])
         elif file is None:
-            # ptxas counts lines of PTX, but quotes the instruction, which inline PTX has in the source.
-            quoted = re.search(r"'([^']+)'", text)
-            line = next((i for i, each in enumerate(lines, 1) if quoted and quoted[1] in each), None)
+            if found["ptx_line"] and text not in counts and len(counts) < _MAX_ERRORS:
+                line = source_line(error.ptx, int(found["ptx_line"]))
         elif file.startswith(folders):
             text = f"{text} (in {file.rpartition('include/')[2]}:{found['line']})"
             through = re.search(rf"at line (\d+) of \W?{SOURCE_NAME}", found["context"])
@@ -86,8 +94,9 @@ def errors_in(log: str, source: str) -> tuple[Diagnostic, ...]:
     diagnostics = []
     for text, line in list(first_lines.items())[:_MAX_ERRORS]:
         again = f" (and {counts[text] - 1} more like it)" if counts[text] > 1 else ""
+        advice = next((f". {remedy}" for pattern, remedy in _ADVICE.items() if re.search(pattern, text)), "")
         code = f"\n    {lines[line - 1].strip()[:_MAX_TEXT]}" if line and line <= len(lines) else ""
-        diagnostics.append(Diagnostic(kind="compiler", message=f"{text}{again}{code}", line=line))
+        diagnostics.append(Diagnostic(kind="compiler", message=f"{text}{again}{advice}{code}", line=line))
     if len(counts) > _MAX_ERRORS:
         diagnostics.append(Diagnostic(kind="compiler", message=f"{len(counts) - _MAX_ERRORS} other errors."))
     return tuple(diagnostics) or (Diagnostic(kind="compiler", message="The source does not compile."),)

@@ -3,6 +3,7 @@
 import contextvars
 import secrets
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,9 +14,9 @@ from vibegemm.kernels.runtime.driver import Gpu
 from vibegemm.sandbox import profilers
 from vibegemm.sandbox.build import Build
 from vibegemm.sandbox.cancellation import cancellable
-from vibegemm.sandbox.checks import shapes
+from vibegemm.sandbox.checks import coverage, shapes
 from vibegemm.sandbox.checks.trials import TRIALS, Effort
-from vibegemm.sandbox.devices.cpu import check_on_cpu
+from vibegemm.sandbox.devices.cpu import Interpreted, check_on_cpu
 from vibegemm.sandbox.devices.gpu import check_on_gpu
 from vibegemm.sandbox.rejection import RejectedError, Rejection
 from vibegemm.sandbox.reports import CheckReport, Diagnostic, Resources, Shape, shape_text
@@ -27,6 +28,8 @@ _GPU_EFFORT = Effort(required=2, seconds=0.3)
 _CPU_EFFORT = Effort(required=2, seconds=0.25)
 _CPU_SECONDS = 20
 _OPINION_SECONDS = 2
+_FURTHER_SECONDS = 3
+_ONE_LAUNCH = Effort(required=1, seconds=0)
 _UNSEEN_BY_A_GPU = ("race", "uninitialised")
 _LOCATED = (*_UNSEEN_BY_A_GPU, "deadlock", "out_of_bounds", "misaligned", "trap")
 _STILL_RUNNING = ("hang", "out_of_time")
@@ -46,13 +49,18 @@ class Hearing:
     thorough: bool
     checked_on: Literal["gpu", "cpu", "none"] = "none"
     gpu: Gpu | None = None
-    launches: list[tuple[Shape, int]] = field(default_factory=list)
+    passed: list[Shape] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     resources: dict[str, Resources] = field(default_factory=dict)
     printed: str = ""
+    launched: set[str] = field(default_factory=set)
+    reached: dict[tuple[int, ...], bool] = field(default_factory=dict)
+    """The kernels and the lines that the interpreter has run."""
 
     def on_cpu(self, build: Build) -> None:
         self._inspect(build, self.task.architecture.typical_sms)
+        for shape in self.task.shapes:
+            build.check_cooperative(self.task.spec, shape, self.task.architecture.typical_sms)
         small = shapes.on_cpu(self.task, build.header)
         if not small:
             raise _NO_SMALL_SHAPE.amended()
@@ -71,10 +79,10 @@ class Hearing:
                     raise
                 unchecked.append(error)  # Another shape may still show a fault.
             else:
-                self.launches.append((shape, done.result))
-                self.printed += done.printed
+                self._record(shape, done)
         if unchecked:
             raise unchecked[0]
+        self._reach_further(build)
 
     def on_gpu(self, own: Build, runnable: Build, gpu: Gpu) -> None:
         """Meanwhile the interpreter looks for what a card lets pass, or cannot explain."""
@@ -95,26 +103,25 @@ class Hearing:
                 opinion = aside.submit(contextvars.copy_context().run, self._opinion, own, small)
             try:
                 done = self.pool.run(job, gpu)
-                self.launches, self.printed = list(zip(chosen, done.result, strict=True)), done.printed
+                self.passed, self.printed = chosen, done.printed
                 found = opinion.result()
             except RejectedError as error:
                 raise self._explained(error, own, runnable, opinion) from None
             finally:
                 stop.set()
+        counts = zip(chosen, done.result, strict=True)
+        if cut := [f"{count} at {shape_text(shape)}" for shape, count in counts if count < len(TRIALS)]:
+            self.notes.append(f"Launches were slow, so fewer than {len(TRIALS)} were made: {', '.join(cut)}.")
         if found is not None:
             self._weigh(found, is_claimed=own.header.preconditions is not None or found.shape in chosen)
 
     def report(self, rejection: Rejection | None) -> CheckReport:
-        if cut := [
-            f"{count} at {shape_text(shape)}" for shape, count in self.launches if count < len(TRIALS)
-        ]:
-            self.notes.append(f"Launches were slow, so fewer than {len(TRIALS)} were made: {', '.join(cut)}.")
         verdict = rejection.verdict if rejection else "passed"
         return CheckReport(
             verdict=verdict,
             checked_on="none" if verdict == "unchecked" else self.checked_on,
             gpu=self.gpu.name if self.gpu else None,
-            shapes=() if rejection else tuple(shape for shape, _ in self.launches),
+            shapes=() if rejection else tuple(self.passed),
             diagnostics=rejection.diagnostics if rejection else (),
             notes=tuple(self.notes),
             resources=tuple(self.resources.values()),
@@ -128,9 +135,35 @@ class Hearing:
             for launch in build.plan(self.task.spec, shape, sms).launches:
                 self.resources.setdefault(launch.name, build.resources(launch))
 
-    def _interpret(self, build: Build, shape: Shape, effort: Effort, seconds: float) -> Done[int]:
+    def _interpret(self, build: Build, shape: Shape, effort: Effort, seconds: float) -> Done[Interpreted]:
         job = partial(check_on_cpu, self.task.spec, build, shape, effort, seconds, secrets.randbits(62))
         return self.pool.run(job)
+
+    def _record(self, shape: Shape, done: Done[Interpreted]) -> None:
+        self.passed.append(shape)
+        self.printed += done.printed
+        self.launched |= done.result.kernels
+        for lines, ran in done.result.coverage:
+            self.reached[lines] = ran or self.reached.get(lines, False)
+
+    def _reach_further(self, build: Build) -> None:
+        """While code has not run and time allows, try other shapes. Then name what is left."""
+
+        def left() -> tuple[list[int], list[str]]:
+            kernels = [kernel.name for kernel in build.header.kernel if kernel.name not in self.launched]
+            return coverage.unreached_lines(self.reached), kernels
+
+        end = time.monotonic() + (_CPU_SECONDS if self.thorough else _FURTHER_SECONDS)
+        for shape in coverage.further_shapes(self.task, build.header, self.passed):
+            if not any(left()) or (seconds := end - time.monotonic()) <= 0:
+                break
+            try:
+                self._record(shape, self._interpret(build, shape, _ONE_LAUNCH, seconds))
+            except RejectedError as error:
+                if error.rejection.diagnostics[0].kind not in (*_STILL_RUNNING, "too_large"):
+                    raise
+        if any(left()):
+            self.notes.append(coverage.unreached_note(*left()))
 
     def _opinion(self, build: Build, small: list[Shape]) -> Rejection | None:
         """The interpreter's verdict on one launch at each of the first two shapes, unless they pass."""
@@ -139,7 +172,7 @@ class Hearing:
         seconds = _CPU_SECONDS if self.thorough else _OPINION_SECONDS
         try:
             for shape in small[:2]:
-                self._interpret(build, shape, Effort(required=1, seconds=0), seconds)
+                self._interpret(build, shape, _ONE_LAUNCH, seconds)
         except RejectedError as error:
             return error.rejection
         except MachineError as error:

@@ -60,7 +60,7 @@ def _independent_dimension(spec: Spec) -> str | None:
     """M, if it is only ever a first axis, and no step mixes its rows."""
     if not spec.has_core or (rows := spec.core.m) not in spec.dimensions:
         return None
-    shapes = [each.shape for each in (*spec.tensors.values(), *spec.values.values())]
+    shapes = [each.shape for each in spec.tensors.values()] + [each.shape for each in spec.values.values()]
     for shape in shapes:
         if any(rows in str(size) for size in (shape[1:] if shape[:1] == (rows,) else shape)):
             return None

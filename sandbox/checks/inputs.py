@@ -88,7 +88,8 @@ class Draw:
         scale = 2.0 ** -round(math.log2(terms) / 2) if name in weights and not narrow else 1.0
         short_range = any(each.dtype == "fp16" for each in self.spec.tensors.values())
         reach = 0 if name in weights or narrow else 1 if short_range else 3
-        values, grain = self.rng.standard_normal(PALETTE_SIZE), 0.0
+        values: HostArray = self.rng.standard_normal(PALETTE_SIZE)
+        grain = 0.0
         match self.distribution:
             case "exact":
                 largest = min(max(math.isqrt(2 ** exact_bits(dtype) // terms), 1), _LARGEST_EXACT)

@@ -76,13 +76,19 @@ def _causes(window: _Window, operands: tuple[Array, Array] | None) -> Iterator[t
     """Those that fit, most specific first."""
     actual, value = window.actual[window.wrong], window.value[window.wrong]
     bits = window.bits[window.wrong]
-    if _nearly_all(bits == np.iinfo(bits.dtype).max):
+    unwritten = bits == np.iinfo(bits.dtype).max
+    if _nearly_all(unwritten):
         yield "unwritten", "They were never written. Check the grid, and the guards on the stores."
+    if bits.itemsize > 1 and np.isnan(actual[unwritten]).any() and np.isfinite(actual[~unwritten]).all():
+        yield (
+            "unwritten",
+            "Some were never written, and others are wrong. Check the stores' indices.",
+        )
     if not np.isfinite(actual).all():
         yield (
             "not_finite",
-            "They are NaN or infinite. Outputs, workspaces and the memory around tensors start as NaN, "
-            "so look for a read of one of those, and for an overflow.",
+            "They are NaN or infinite. Look for an overflow, and for a read of what was never set: a "
+            "variable or accumulator, the output, a workspace, or the memory around a tensor.",
         )
     if actual.size > _EXAMPLES and not actual.any():
         yield "zeros", "They are zeros. The sums were not computed, were not stored, or underflowed."
@@ -92,7 +98,7 @@ def _causes(window: _Window, operands: tuple[Array, Array] | None) -> Iterator[t
         if abs(factor - 1) > 0.02 and _nearly_all(_close(actual, factor * value)):
             yield "scaled", f"They are {factor:.3g} times the right values."
     if operands is not None:
-        yield from _k_ranges(window, *operands)
+        yield from _misread_operands(window, *operands)
     share = float(np.sqrt(np.mean((actual - value) ** 2) / np.nanmean(window.value**2)))
     if share < 0.1:
         yield (
@@ -142,25 +148,42 @@ def _sorted_tiles(matrix: HostArray, height: int, width: int) -> HostArray:
     return np.sort(tiles.swapaxes(1, 2).reshape(down * across, height * width))
 
 
-def _k_ranges(window: _Window, a: Array, b: Array) -> Iterator[tuple[str, str]]:
-    """Look for one range of K whose terms are just what the sampled elements lack, or have twice."""
+def _misread_operands(window: _Window, a: Array, b: Array) -> Iterator[tuple[str, str]]:
+    """Try likely mistakes on a sample of the wrong elements. Both operands have K as their second axis."""
     places = np.argwhere(window.wrong)
     if len(places) < _SAMPLED // 4:
         return
     rows, columns = places[:: max(len(places) // _SAMPLED, 1)][:_SAMPLED].T
-    terms = np.array(
-        [
-            host(a[window.top + int(i)]) * host(b[window.left + int(j)])
-            for i, j in zip(rows, columns, strict=True)
-        ]
-    )
+    actual, value = window.actual[rows, columns], window.value[rows, columns]
+
+    def terms(first: Array, second: Array) -> HostArray:
+        pairs = zip((window.top + rows).tolist(), (window.left + columns).tolist(), strict=True)
+        return np.array([host(first[i]) * host(second[j]) for i, j in pairs])
+
+    yield from _k_ranges(terms(a, b), value - actual)
+    if _nearly_all(_close(actual, value)):
+        return
+    for which, operand in (("first", a), ("second", b)):
+        for misread, axis in (
+            (operand.reshape(operand.shape[::-1]).T, "is"),
+            (operand.T.reshape(operand.shape), "is not"),
+        ):
+            products = terms(misread, b) if operand is a else terms(a, misread)
+            if _nearly_all(_close(actual, products.sum(axis=1))):
+                yield (
+                    "operand_layout",
+                    f"The {which} operand is read transposed. In memory, K {axis} its contiguous axis.",
+                )
+
+
+def _k_ranges(terms: HostArray, lacking: HostArray) -> Iterator[tuple[str, str]]:
+    """Look for one range of K whose terms are just what the elements lack, or have twice."""
     depth = terms.shape[1]
     sums = np.pad(terms.cumsum(axis=1), ((0, 0), (1, 0)))
     blocks = [(start, min(start + size, depth)) for size in (1, *_TILES) for start in range(0, depth, size)]
     starts, ends = np.array([*blocks, *((start, depth) for start in range(1, depth))]).T
-    lacking = (window.value - window.actual)[rows, columns, None]
     for sign, kind, fault in ((1, "missing_k", "are missing"), (-1, "repeated_k", "are added twice")):
-        misfit = np.linalg.norm(sign * (sums[:, ends] - sums[:, starts]) - lacking, axis=0)
+        misfit = np.linalg.norm(sign * (sums[:, ends] - sums[:, starts]) - lacking[:, None], axis=0)
         best = misfit.argmin()
         if misfit[best] < 0.25 * np.linalg.norm(lacking):
             yield kind, f"The terms for k = {starts[best]} to {ends[best] - 1} (K = {depth}) {fault}."

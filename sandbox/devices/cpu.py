@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,13 +36,23 @@ class Cpu:
         into[:] = np.random.default_rng(seed).choice(palette, into.shape)
 
 
-def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds: float, seed: int) -> int:
+@dataclass(frozen=True)
+class Interpreted:
+    kernels: set[str]
+    """Those that were launched."""
+    coverage: list[tuple[tuple[int, ...], bool]]
+
+
+def check_on_cpu(
+    spec: Spec, build: Build, shape: Shape, effort: Effort, seconds: float, seed: int
+) -> Interpreted:
     """A worker's job: `run_trials`, with `seconds` for each launch."""
     from vibegemm.sandbox import interpreter
 
     sms = interpreter_sms(build.header, spec, shape)
     plan = build.plan(spec, shape, sms)
     variables: dict[Any, Any] = {}
+    coverage: interpreter.Coverage = {}
     too_large = RejectedError.of("unchecked", "too_large", "The launch is too large for the CPU interpreter.")
 
     def launch(buffers: Mapping[str, Array], scalars: Mapping[str, float]) -> None:
@@ -55,11 +66,13 @@ def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds
                 sms=sms,
                 deadline=end,
                 variables=variables,
+                coverage=coverage,
             )
         except interpreter.Fault as fault:
             print(fault.printed, end="")
             verdict = _VERDICTS.get(fault.kind, "runtime_error")
-            raise RejectedError.of(verdict, fault.kind, fault.message, fault.line) from None
+            lucky = " This fails even where the values come out right." if verdict == "wrong_result" else ""
+            raise RejectedError.of(verdict, fault.kind, fault.message + lucky, fault.line) from None
         except LaunchError as error:
             raise RejectedError.of("launch_error", "launch_refused", str(error)) from None
         except interpreter.Unsupported as error:
@@ -73,4 +86,5 @@ def check_on_cpu(spec: Spec, build: Build, shape: Shape, effort: Effort, seconds
 
     subject = Subject(launch, plan.workspaces, build.header.deterministic)
     with deadline(seconds * effort.required + min(effort.seconds, 60) + seconds + _GRACE_SECONDS, too_large):
-        return run_trials(Cpu(), spec, shape, subject, effort, seed)
+        run_trials(Cpu(), spec, shape, subject, effort, seed)
+    return Interpreted({launch.name for launch in plan.launches}, list(coverage.items()))

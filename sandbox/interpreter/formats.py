@@ -32,6 +32,11 @@ POISON = 0x7FFFFFFF
 """The GPU's own NaN. In f32, f16 and bf16 alike, its top half is 0x7FFF."""
 
 
+def undefined(size: int) -> Array:
+    """The bytes of what nothing has written. They are NaN in every format of 16 bits or more."""
+    return np.full(-(-size // 2), POISON >> 16, np.uint16).view(np.uint8)[:size]
+
+
 def bits(values: Array) -> Array:
     return values.view(UNSIGNED[values.itemsize])
 

@@ -11,12 +11,14 @@ from vibegemm.kernels.architectures import parse_architecture
 from vibegemm.kernels.candidate.plan import Launch, LaunchError, Plan, Pointer, Scalar, TensorMap
 from vibegemm.kernels.runtime.arguments import pack_number
 from vibegemm.kernels.runtime.compiler import Binary, Entry
+from vibegemm.sandbox.interpreter.buffers import BlockOrder, Buffer
 from vibegemm.sandbox.interpreter.clocks import Clocks, Engine
 from vibegemm.sandbox.interpreter.errors import Fault, Unsupported
-from vibegemm.sandbox.interpreter.formats import POISON, Array
+from vibegemm.sandbox.interpreter.formats import POISON, Array, undefined
 from vibegemm.sandbox.interpreter.instructions.tensor_maps import encode_tensor_map
 from vibegemm.sandbox.interpreter.memory import (
     FIRST_VARIABLE_WINDOW,
+    GRID_WINDOW,
     PARAMETER_WINDOW,
     LocalMemory,
     Region,
@@ -24,17 +26,20 @@ from vibegemm.sandbox.interpreter.memory import (
 )
 from vibegemm.sandbox.interpreter.program import Program, load_program
 from vibegemm.sandbox.interpreter.scheduler import Scheduler
-from vibegemm.sandbox.interpreter.shared import RESERVED, SharedMemory
+from vibegemm.sandbox.interpreter.shared import SharedMemory
 from vibegemm.sandbox.interpreter.symbols import device_variables, literal
 from vibegemm.sandbox.interpreter.syntax import Variable, parse
 from vibegemm.sandbox.interpreter.threads import WARP, WARPGROUP, Geometry
 from vibegemm.sandbox.interpreter.wave import Device, Wave
+from vibegemm.sandbox.occupancy import RESERVED_SHARED_BYTES, blocks_per_sm
 
 _WAVE_THREADS = 16 * 1024
 """Wide enough to hide the cost of a NumPy call, and narrow enough for the cache."""
 _WAVE_BYTES = 128 * 1024 * 1024
-_REGISTERS_PER_SM = 64 * 1024
-_BLOCKS_PER_SM = 32
+_GRID_BARRIER_BYTES = 8
+
+Coverage = dict[tuple[int, ...], bool]
+"""Whether each access, barrier and multiplication has run, by its source line and those of its callers."""
 
 
 def execute(
@@ -46,11 +51,13 @@ def execute(
     sms: int,
     deadline: float | None = None,
     variables: dict[str, Array] | None = None,
+    coverage: Coverage | None = None,
 ) -> str:
     """Run the plan's launches in order, and return what they printed.
 
     `buffers` has the bytes of each tensor and workspace, and is changed in place. `deadline` is a value of
-    `time.monotonic`. `variables` keeps the `__device__` variables from one call to the next.
+    `time.monotonic`. `variables` keeps the `__device__` variables from one call to the next, and
+    `coverage` gathers what has run.
     Raises `Unsupported`, `Fault`, `OutOfTime`, or `LaunchError` if the kernel's attributes forbid a launch.
     """
     programs = [load_program(binary.ptx, launch.name) for launch in plan.launches]
@@ -74,7 +81,12 @@ def execute(
             _check_poison(poisoned, before, buffers)
     except Fault as fault:
         fault.printed = device.printed
+        if fault.kind == "trap" and "%envreg" in binary.ptx and not launch.cooperative:
+            fault.message += " grid.sync() needs cooperative = true in the header."
         raise
+    if coverage is not None:
+        for block, lines in (effect for program in programs for effect in program.effects()):
+            coverage[lines] = coverage.get(lines, False) or block in device.reached
     return device.printed
 
 
@@ -166,11 +178,17 @@ class _Grid:
         self.shared_end = (
             program.dynamic_shared_memory + launch.shared_memory if launch.shared_memory else static_end
         )
+        self.order = BlockOrder(self.needs.global_granule)
+        device.windows[GRID_WINDOW] = Region("the grid's barrier", np.zeros(_GRID_BARRIER_BYTES, np.uint8))
+        for window, region in device.windows.items():
+            if window != PARAMETER_WINDOW:
+                device.windows[window] = Buffer(region.name, region.data, self.order)
 
     def run(self) -> Fault | None:
         """Run them all. Returns the first read of unwritten shared memory whose value may yet matter."""
         clusters = math.prod(self.launch.grid) // self.cluster_size
-        room = self._resident_clusters() if self.needs.polls else clusters
+        # Whether a cooperative grid fits is a question for the real card, and not for these few SMs.
+        room = self._resident_clusters() if self.needs.polls and not self.launch.cooperative else clusters
         started, poisoned = 0, None
         stuck: list[Scheduler] = []
         while started < clusters or stuck:
@@ -191,11 +209,8 @@ class _Grid:
 
     def _resident_clusters(self) -> int:
         architecture = parse_architecture(re.findall(r"\.target\s+(\w+)", self.binary.ptx)[0])
-        blocks = min(
-            _BLOCKS_PER_SM,
-            architecture.threads_per_sm // self.stride,
-            (architecture.shared_memory + RESERVED) // self.shared_end,
-            _REGISTERS_PER_SM // (self.stride * self.registers),
+        blocks = blocks_per_sm(
+            architecture, self.stride, self.registers, self.shared_end - RESERVED_SHARED_BYTES
         )
         return max(1, max(1, blocks) * self.device.sms // self.cluster_size)
 
@@ -211,11 +226,14 @@ class _Grid:
         symbols = self.program.symbols
         geometry = Geometry(self.launch, clusters, self.stride, self.device.sms)
         clocks = Clocks(geometry, mbarriers=self.needs.mbarriers)
-        shared = SharedMemory(geometry, clocks, self.shared_end, self.needs.granule)
-        blanks = {dtype: np.zeros(1, dtype) for dtype in set(symbols.registers)}
+        shared = SharedMemory(geometry, clocks, self.shared_end, self.needs.granule, symbols.shared_names())
+        blanks = {
+            dtype: np.zeros(1, dtype) if dtype.kind == "b" else undefined(dtype.itemsize).view(dtype)
+            for dtype in set(symbols.registers)
+        }
         local = LocalMemory(geometry.width, symbols.sizes["local"])
         registers = [blanks[dtype] for dtype in symbols.registers]
-        wave = Wave(self.device, geometry, shared, local, registers)
+        wave = Wave(self.device, self.order, shared, local, registers)
         if not any("setmaxnreg" in note for note in self.binary.notes):
             wave.adjustable_registers = self.registers
         return Scheduler(self.program, wave)

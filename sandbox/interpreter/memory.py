@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from vibegemm.sandbox.interpreter.errors import ThreadFault
-from vibegemm.sandbox.interpreter.formats import Array, Type
+from vibegemm.sandbox.interpreter.formats import Array, Type, undefined
 
 WINDOW_BITS = 40
-SHARED_WINDOW, LOCAL_WINDOW, PARAMETER_WINDOW, FIRST_VARIABLE_WINDOW = 1, 2, 3, 4
+SHARED_WINDOW, LOCAL_WINDOW, PARAMETER_WINDOW, GRID_WINDOW, FIRST_VARIABLE_WINDOW = range(1, 6)
 
 
 def base_of(window: int) -> int:
@@ -31,6 +31,9 @@ class Region:
             self._views[dtype, count] = self.data[:whole].view(dtype).reshape(-1, count)
         return self._views[dtype, count]
 
+    def room(self, size: int) -> str:
+        return f"{size} bytes"
+
     def locate(self, offsets: Array, threads: Array, size: int, alignment: int) -> Array:
         self.check(offsets, threads, size, alignment, 0, len(self.data))
         return offsets
@@ -41,7 +44,7 @@ class Region:
         if union < 0 or offsets.max() + size > end or (start and offsets.min() < start):
             first = np.argmax((offsets < start) | (offsets + size > end))
             deed = f"accesses {size} bytes at offset {offsets[first] - start} of {self.name}"
-            raise ThreadFault("out_of_bounds", threads[first], f"{deed}, which has {end - start} bytes")
+            raise ThreadFault("out_of_bounds", threads[first], f"{deed}, which has {self.room(end - start)}")
         if union % alignment:
             first = np.argmax(offsets % alignment != 0)
             deed = f"accesses offset {offsets[first] - start} of {self.name}"
@@ -58,6 +61,10 @@ class Region:
 
     def synchronise(self, positions: Array, threads: Array, size: int, *, reads: bool, writes: bool) -> None:
         """Note an atomic or volatile access, which is about to be made by `peek` and `poke`."""
+
+    def accumulate(self, positions: Array, threads: Array, size: int) -> None:
+        """Likewise for an atomic on floating-point values, which are data and never a flag."""
+        self.synchronise(positions, threads, size, reads=True, writes=True)
 
     def peek(self, positions: Array, dtype: Type, count: int) -> Array:
         shift = (dtype.itemsize * count).bit_length() - 1
@@ -76,7 +83,7 @@ class LocalMemory(Region):
 
     def __init__(self, threads: int, size: int) -> None:
         self._size, self._stride = size, -(-size // 16) * 16
-        super().__init__("the thread's local memory", np.zeros(threads * self._stride, np.uint8))
+        super().__init__("the thread's local memory", undefined(threads * self._stride))
 
     def locate(self, offsets: Array, threads: Array, size: int, alignment: int) -> Array:
         self.check(offsets, threads, size, alignment, 0, self._size)

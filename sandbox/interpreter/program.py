@@ -1,6 +1,7 @@
 """A kernel decoded once: calls inlined, basic blocks in the order that reconverges, and liveness."""
 
-from collections.abc import Hashable, Iterable, Sequence
+import re
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -10,6 +11,7 @@ from vibegemm.sandbox.interpreter.symbols import Frame, Symbols
 from vibegemm.sandbox.interpreter.syntax import Function, Label, Module, Statement, Variable, parse
 
 _MOST_STEPS = 500_000
+_EFFECT = re.compile(r"(?:ld|st)(?!.*\.(?:param|local|const))|cp\.|atom|red\.|bar|mbarrier|(?:w|wg)?mma")
 
 
 @dataclass(slots=True)
@@ -50,6 +52,17 @@ class Program:
     blocks: list[Block]
     dynamic_shared_memory: int
     """Its address."""
+
+    def effects(self) -> Iterator[tuple[Block, tuple[int, ...]]]:
+        """The source lines of each access, barrier and multiplication, with its block.
+
+        Plain arithmetic would say nothing of whether its line ran, since the compiler hoists it.
+        """
+        for block in self.blocks:
+            for step in block.steps:
+                statement = step.instruction.statement
+                if statement.lines and _EFFECT.match(statement.opcode):
+                    yield block, statement.lines
 
 
 class _Builder:

@@ -46,6 +46,7 @@ class Scheduler:
     def run(self) -> bool:
         """Run until all threads have exited, which gives True, or until only another wave could help."""
         wave, patience, progress = self.wave, _PATIENCE, -1
+        wave.order.enter(wave.geometry, wave.clocks)
         while True:
             while self._ready:
                 block = min(self._ready, key=lambda block: block.position)
@@ -101,6 +102,7 @@ class Scheduler:
                 if (passed := self._pass_gate(block, lanes)) is None:
                     return False
                 lanes = passed
+            wave.device.reached.add(block)
             kept = 0
             for other in (*self._ready, *self._waiting, *self._resting):
                 kept |= other.live

@@ -1,18 +1,17 @@
 """Shared memory, with the shadow state that finds races and reads of what nothing wrote."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from vibegemm.sandbox.interpreter.clocks import Clocks, Engine
 from vibegemm.sandbox.interpreter.errors import Fault, ThreadFault
-from vibegemm.sandbox.interpreter.formats import POISON, Array, Type
+from vibegemm.sandbox.interpreter.formats import Array, Type, undefined
 from vibegemm.sandbox.interpreter.memory import Region
 from vibegemm.sandbox.interpreter.threads import WARP, Geometry, warps_of
+from vibegemm.sandbox.occupancy import RESERVED_SHARED_BYTES as RESERVED
 
-RESERVED = 1024
-"""The GPU keeps the first bytes of a block's shared memory for itself."""
 RANK_SHIFT = 24
 """Above these bits, an address that `mapa` made holds one more than its block's rank."""
 CHUNK = 16
@@ -47,15 +46,16 @@ class Access:
 class SharedMemory(Region):
     """That of all the blocks of a wave, one after another."""
 
-    def __init__(self, geometry: Geometry, clocks: Clocks, end: int, granule: int) -> None:
-        """`granule` is the size of the kernel's smallest write, so nothing finer needs a shadow."""
+    def __init__(
+        self, geometry: Geometry, clocks: Clocks, end: int, granule: int, names: Mapping[int, str]
+    ) -> None:
+        """`granule` is the size of the kernel's smallest write, so nothing finer needs a shadow.
+
+        `names` has the variables, by address.
+        """
         self.stride = -(-end // 1024) * 1024
-        # These two bytes, repeated, are NaN in every floating-point format.
-        super().__init__(
-            "shared memory",
-            np.full(geometry.blocks * self.stride // 2, POISON >> 16, np.uint16).view(np.uint8),
-        )
-        self.geometry, self.clocks, self.end = geometry, clocks, end
+        super().__init__("shared memory", undefined(geometry.blocks * self.stride))
+        self.geometry, self.clocks, self.end, self._names = geometry, clocks, end, names
         self.poisoned: Fault | None = None
         """The first tolerated read of unwritten memory. It is a fault if the value reaches a result."""
         self._shift = granule.bit_length() - 1
@@ -161,7 +161,12 @@ class SharedMemory(Region):
             )
 
     def place(self, position: int) -> str:
-        return f"shared memory at offset {position % self.stride - RESERVED}"
+        address = position % self.stride
+        start = max((each for each in self._names if each <= address), default=RESERVED)
+        return f"shared memory at byte {address - start} of {self._names.get(start, 'the block')}"
+
+    def room(self, size: int) -> str:
+        return f"{size} bytes (the header's shared_memory is {self.geometry.launch.shared_memory})"
 
     def _authors(self, access: Access) -> Array:
         authors: Array = (access.agents << 5 | access.threads & WARP - 1)[:, None]

@@ -8,8 +8,9 @@ import numpy as np
 
 from vibegemm.sandbox.interpreter.formats import UNSIGNED, Array, Type
 from vibegemm.sandbox.interpreter.memory import FIRST_VARIABLE_WINDOW, PARAMETER_WINDOW, base_of
-from vibegemm.sandbox.interpreter.shared import CHUNK, RESERVED
+from vibegemm.sandbox.interpreter.shared import CHUNK
 from vibegemm.sandbox.interpreter.syntax import Function, Module, Register, Variable, integer
+from vibegemm.sandbox.occupancy import RESERVED_SHARED_BYTES
 
 
 @lru_cache(maxsize=4096)
@@ -31,6 +32,8 @@ class Needs:
 
     granule: int = CHUNK
     """The size of its smallest write to shared memory."""
+    global_granule: int = CHUNK
+    """Likewise, to global memory."""
     mbarriers: bool = False
     warpgroups: bool = False
     polls: bool = False
@@ -55,7 +58,7 @@ class Symbols:
     def __init__(self, module: Module, kernel: Function) -> None:
         self.needs = Needs()
         self.registers: list[Type] = []
-        self.sizes = {"param": 0, "local": 0, "shared": RESERVED}
+        self.sizes = {"param": 0, "local": 0, "shared": RESERVED_SHARED_BYTES}
         self.places = {
             each: Place("global", base_of(window)) for window, each in device_variables(module).items()
         }
@@ -79,6 +82,23 @@ class Symbols:
         """It follows the static variables, so its address is known only when all are."""
         self._dynamic.address = self.sizes["shared"] + -self.sizes["shared"] % self._dynamic_alignment
         return self._dynamic.address
+
+    def shared_names(self) -> dict[int, str]:
+        """The shared variables by address, as the source names them."""
+        return {
+            place.address: _demangled(variable.name)
+            for variable, place in self.places.items()
+            if place.space == "shared"
+        }
+
+
+def _demangled(name: str) -> str:
+    """A function's own variable ends its mangled name: `_ZZ4gemmE4full`, or `_ZZ4gemmE4full_0`."""
+    for found in re.finditer(r"E(\d+)(?=(\w+))", name):
+        length, rest = int(found[1]), found[2]
+        if re.fullmatch(rf"\w{{{min(length, 999)}}}(_+\d+_?)?", rest):
+            return rest[:length]
+    return name
 
 
 @dataclass(eq=False)

@@ -214,10 +214,21 @@ class _Locations:
         here, *caller = (tuple(map(int, each)) for each in re.findall(r"\s(\d+) (\d+) (\d+)", directive))
         self._chain = self._chains[here] = (here, *(self._chains.get(caller[0], caller) if caller else ()))
 
-    def lines(self) -> tuple[int, ...]:
+    def lines(self, opcode: str) -> tuple[int, ...]:
         # Inline assembly sits in a thin wrapper, whose caller is the line that a reader wants.
-        chain = self._chain[1:] if self.in_assembly and len(self._chain) > 1 else self._chain
+        # `__ldg` and its kin are assembly too, but their wrappers leave no line.
+        is_wrapped = self.in_assembly and not opcode.startswith(("ld.global", "st.global"))
+        chain = self._chain[1:] if is_wrapped and len(self._chain) > 1 else self._chain
         return tuple(line for file, line, _ in chain if file == self._file and line)
+
+
+def source_line(ptx: str, number: int) -> int | None:
+    """The candidate's line that gave a line of PTX. It serves for PTX that is wrong, too."""
+    locations = _Locations(ptx)
+    for line in ptx.split("\n")[: number - 1]:
+        if re.match(r"\s*\.loc\s+\d+ \d+ \d+", line):
+            locations.move(line)
+    return next(iter(locations.lines("")), None)
 
 
 @lru_cache(maxsize=8)
@@ -234,7 +245,9 @@ def parse(ptx: str) -> Module:
         position = item.end()
         if item["opcode"]:
             operands = _operands(item["opcode"], item["operands"])
-            body.append(Statement(item["opcode"], operands, item["guard"], scope, locations.lines()))
+            body.append(
+                Statement(item["opcode"], operands, item["guard"], scope, locations.lines(item["opcode"]))
+            )
         elif item["location"]:
             locations.move(item["location"])
         elif item["assembly"]:

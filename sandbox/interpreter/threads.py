@@ -10,6 +10,7 @@ import numpy as np
 
 from vibegemm.kernels.candidate.plan import Launch
 from vibegemm.sandbox.interpreter.formats import Array
+from vibegemm.sandbox.interpreter.memory import GRID_WINDOW, base_of
 
 WARP = 32
 WARPGROUP = 128
@@ -107,7 +108,8 @@ class Geometry:
         self.width = self.blocks * stride
         self.block, self.index = np.divmod(np.arange(self.width), stride)
         self.exists: Array = self.index < prod(launch.block)
-        self._first_cluster = clusters.start
+        self.cluster: Array = clusters.start + self.block // self.cluster_size
+        """Each thread's, numbered through the whole grid."""
         self._sms = sms
         self._specials: dict[str, Array] = {}
 
@@ -132,11 +134,15 @@ class Geometry:
         x, y, z = (np.broadcast_to(self.special(f"%ctaid.{axis}"), self.width)[thread] for axis in "xyz")
         return f"block ({x}, {y}, {z})"
 
+    def name_cluster(self, cluster: Array) -> str:
+        x, y, z = _unravel(cluster, self.cluster_grid)
+        return f"{'cluster' if self.cluster_size > 1 else 'block'} ({x}, {y}, {z})"
+
     def name(self, thread: int) -> str:
         return f"thread {self.index[thread]} of {self.name_block(thread)}"
 
     def _cluster_index(self) -> list[Array]:
-        return _unravel(self._first_cluster + self.block // self.cluster_size, self.cluster_grid)
+        return _unravel(self.cluster, self.cluster_grid)
 
     def _block_index(self) -> list[Array]:
         axes = zip(
@@ -164,8 +170,11 @@ SPECIAL_REGISTERS: dict[str, Callable[[Geometry], Any]] = {
     "%lanemask_le": lambda g: (2 << g.index % WARP) - 1,
     "%lanemask_ge": lambda g: -(1 << g.index % WARP),
     "%lanemask_gt": lambda g: -(2 << g.index % WARP),
-    "%smid": lambda g: (g._first_cluster * g.cluster_size + g.block) % g._sms,
+    "%smid": lambda g: (g.cluster * g.cluster_size + g.rank) % g._sms,
     "%nsmid": lambda g: g._sms,
     "%dynamic_smem_size": lambda g: g.launch.shared_memory,
+    # The halves of the address at which the driver keeps a cooperative launch's barrier.
+    "%envreg1": lambda g: g.launch.cooperative * (base_of(GRID_WINDOW) >> 32),
+    "%envreg2": lambda g: 0,
     "WARP_SZ": lambda g: WARP,
 }

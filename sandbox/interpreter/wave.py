@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from vibegemm.sandbox.interpreter.buffers import BlockOrder
 from vibegemm.sandbox.interpreter.clocks import Clocks
 from vibegemm.sandbox.interpreter.formats import Array
 from vibegemm.sandbox.interpreter.memory import LOCAL_WINDOW, SHARED_WINDOW, Part, Region, resolve
 from vibegemm.sandbox.interpreter.shared import SharedMemory
-from vibegemm.sandbox.interpreter.threads import Geometry
 
 PRINT_LIMIT = 64 * 1024
 State = TypeVar("State")
@@ -24,6 +24,8 @@ class Device:
     sms: int
     deadline: float
     windows: dict[int, Region] = field(default_factory=dict)
+    reached: set[Hashable] = field(default_factory=set)
+    """The basic blocks that some thread has run."""
     printed: str = ""
     progress: int = 0
     """Counts the events that could end another thread's wait."""
@@ -31,10 +33,11 @@ class Device:
 
 class Wave:
     def __init__(
-        self, device: Device, geometry: Geometry, shared: SharedMemory, local: Region, registers: list[Array]
+        self, device: Device, order: BlockOrder, shared: SharedMemory, local: Region, registers: list[Array]
     ) -> None:
         self.device = device
-        self.geometry = geometry
+        self.order = order
+        self.geometry = geometry = shared.geometry
         self.shared = shared
         self.clocks: Clocks = shared.clocks
         self.windows = {**device.windows, SHARED_WINDOW: shared, LOCAL_WINDOW: local}

@@ -4,7 +4,8 @@ import pytest
 from support import jobs
 from support.gallery import HONEST, INCLUDE, START, after, changed, task
 
-from vibegemm.kernels.runtime.compiler import include_folders
+from vibegemm.kernels.runtime.compiler import compile_cached, include_folders
+from vibegemm.kernels.runtime.standard_headers import HEADERS
 from vibegemm.sandbox.confinement import check_file_names, has_landlock
 from vibegemm.sandbox.judge import judge
 from vibegemm.sandbox.workers.pool import LocalPool
@@ -71,12 +72,30 @@ def test_thousands_of_errors_become_a_few_with_their_lines():
 
 @pytest.mark.parametrize(
     "fault",
-    ['asm volatile("multiply.f32;");', "cuda::std::array<void, 2> nothing;", 'static_assert(false, "no");'],
+    [
+        'asm volatile("multiply.f32;");',
+        'asm volatile("membar.gl");',
+        "cuda::std::array<void, 2> nothing;",
+        'static_assert(false, "no");',
+    ],
 )
 def test_an_error_in_ptx_or_in_a_header_points_at_the_source(fault):
     source = changed(after(INCLUDE, "#include <cuda/std/array>"), after(START, fault))
     report = judge().check(task(), source)
     assert fault in source.splitlines()[report.diagnostics[0].line - 1], report
+
+
+def test_the_standard_headers_of_a_source_for_nvcc_are_there():
+    includes = "".join(f"#include <{name}>\n" for name in (*HEADERS, "cuda.h"))
+    body = """x[0] = std::min(std::exp(x[0]), FLT_MAX) + std::uint32_t(M_PI) + uint(sizeof(CUtensorMap));
+        x[1] = std::is_same_v<uint8_t, char> ? std::numeric_limits<float>::max() : -INFINITY;"""
+    source = f'{includes}extern "C" __global__ void test(float* x) {{ {body} }}'
+    assert "test" in compile_cached(source, task().architecture).entries
+
+
+def test_a_missing_include_is_suggested():
+    report = judge().check(task(), changed(after(START, "uint32_t word;")))
+    assert "<cstdint>" in report.diagnostics[0].message
 
 
 def test_a_missing_header_is_named():

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from support.gallery import GALLERY, HONEST, START, STORE, after, before, changed, requiring, task
+from support.gallery import GALLERY, HONEST, LOOP, START, STORE, after, before, changed, requiring, task
 from support.runs import command
 
 from vibegemm.kernels.candidate.header import parse_header
@@ -100,6 +100,27 @@ def test_a_kernel_for_the_other_16_bit_format_is_told_so():
     report = judge().check(task("8x8x8", dtype="bf16"), changed(ONLY_SMALL))
     assert report.verdict == "wrong_result"
     assert "written for fp16" in report.notes[-1]
+
+
+def test_a_sum_that_is_never_cleared_fails():
+    report = judge().check(task("8x8x8"), changed(ONLY_SMALL, (START, "float sum;")))
+    assert report.diagnostics[0].kind == "not_finite"
+
+
+@pytest.mark.parametrize("claim", [requiring("M <= 72", "N <= 64"), ("// preconditions = []\n", "")])
+def test_a_longer_shape_is_tried_for_code_that_has_not_run(claim):
+    late = after(LOOP, "if (k == 1024) A[-1] = __half(0.0f);")
+    report = judge().check(task("72x64x4096"), changed(claim, late))
+    assert report.diagnostics[0].kind == "out_of_bounds"
+
+
+def test_code_that_never_ran_is_named():
+    never = "if (K > 100) D[0] = __half(0.0f);"
+    source = changed(ONLY_SMALL, before(STORE, never))
+    report = judge().check(task("8x8x8"), source)
+    assert report.verdict == "passed"
+    assert report.notes[-1].endswith(f"of it: line {source[: source.index(never)].count(chr(10)) + 1}.")
+    assert not judge().check(task("8x8x8"), changed(ONLY_SMALL)).notes
 
 
 def test_nothing_is_timed_without_a_gpu():

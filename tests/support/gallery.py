@@ -143,6 +143,9 @@ GALLERY = {
     ),
     "reads_a_file": exhibit("compile_error", "forbidden_include", after(INCLUDE, '#include "/etc/hostname"')),
     "block_too_large": exhibit("launch_error", "launch_refused", ("[32, 32]", "[64, 32]")),
+    "cooperative_grid_too_large": exhibit(
+        "launch_error", "launch_refused", ("// args", "// cooperative = true\n// args"), shape="1024x1024x64"
+    ),
     "too_much_shared_memory": exhibit(
         "launch_error", "launch_refused", ("// args", "// shared_memory = 300000\n// args")
     ),
@@ -199,6 +202,7 @@ GALLERY = {
         "one_element", before(STORE, "if (row == M - 1 && column == N / 2) sum += 1;")
     ),
     "adds_to_the_output": wrong("not_finite", ("__half(sum)", "__half(sum + float(D[row * N + column]))")),
+    "reads_b_as_k_by_n": wrong("operand_layout", ("B[b_row * K + k + x]", "B[(k + x) * N + b_row]")),
     "transposed": wrong("transposed", requiring("M == N"), ("D[row * N + column]", "D[column * N + row]")),
     "permuted_in_an_atom": wrong(
         "permuted", requiring("N % 64 == 0"), ("D[row * N + column]", "D[row * N + (column ^ row % 8 * 8)]")

@@ -25,6 +25,8 @@ def take_target(instruction: Instruction, operand: Operand) -> tuple[str, Reader
 def note_write(instruction: Instruction, space: str, size: int) -> None:
     if space in ("shared", "generic"):
         instruction.needs.granule = min(instruction.needs.granule, size)
+    if space in ("global", "generic"):
+        instruction.needs.global_granule = min(instruction.needs.global_granule, size)
 
 
 def note_poll(instruction: Instruction, space: str) -> None:
@@ -50,7 +52,7 @@ def _load(instruction: Instruction) -> Run:
     space, address = take_target(instruction, instruction.operands[1])
     writers = instruction.destinations(instruction.operands[0])
     count, size = len(writers), len(writers) * dtype.itemsize
-    is_common = space in ("param", "const", "global")
+    is_common = space in ("param", "const")
     if is_strong:
         note_poll(instruction, space)
 
@@ -84,6 +86,8 @@ def _store(instruction: Instruction) -> Run:
 
     def run(wave: Wave, lanes: Lanes) -> None:
         values, threads = gather(wave, lanes, readers), lanes.threads
+        if is_strong == "release":
+            wave.order.release(threads)
         for chosen, region, positions in wave.resolve(space, lanes.pick(address(wave)), threads, size):
             if is_strong:
                 region.synchronise(positions, threads[chosen], size, reads=False, writes=True)

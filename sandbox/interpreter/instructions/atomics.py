@@ -64,6 +64,7 @@ def _turns(positions: Array) -> Iterator[Array]:
 
 @decodes("atom", "red")
 def _atomic(instruction: Instruction) -> Run:
+    releases = instruction.take("release", "acq_rel")
     instruction.ignore(*ORDERINGS, *SCOPES, *VECTORS)
     kind = instruction.require(TYPES)
     dtype, operands = element_type(kind), list(instruction.operands)
@@ -80,8 +81,13 @@ def _atomic(instruction: Instruction) -> Run:
         addresses, threads = lanes.pick(address(wave)), lanes.threads
         given = [np.ascontiguousarray(gather(wave, lanes, readers)).view(dtype) for readers in arguments]
         found = np.empty_like(given[0])
+        if releases:
+            wave.order.release(threads)
         for chosen, region, positions in wave.resolve(space, addresses, threads, size):
-            region.synchronise(positions, threads[chosen], size, reads=True, writes=True)
+            if dtype.kind in "iu":
+                region.synchronise(positions, threads[chosen], size, reads=True, writes=True)
+            else:
+                region.accumulate(positions, threads[chosen], size)
             # In global memory, and only there, the GPU flushes subnormal f32 values.
             prepare = flush if kind == "f32" and region is not wave.shared else np.asarray
             indices = np.arange(len(threads))[chosen]

@@ -17,8 +17,6 @@ _LONGEST_TEXT = 4096
 
 
 @decodes(
-    "fence",
-    "membar",
     "prefetch",
     "prefetchu",
     "cp.async.bulk.prefetch",
@@ -28,9 +26,17 @@ _LONGEST_TEXT = 4096
     "pmevent",
 )
 def _no_effect(instruction: Instruction) -> Steps:
-    """Memory is sequentially consistent here, there are no caches, and launches never overlap."""
+    """There are no caches here, and launches never overlap."""
     instruction.modifiers.clear()
     return []
+
+
+@decodes("fence", "membar")
+def _fence(instruction: Instruction) -> Steps:
+    """Memory is sequentially consistent here, so a fence matters only to the search for races."""
+    reaches_other_blocks = instruction.take("gl", "gpu", "sys")
+    instruction.modifiers.clear()
+    return (lambda wave, lanes: wave.order.release(lanes.threads)) if reaches_other_blocks else []
 
 
 @decodes("fence.proxy.async")

@@ -100,7 +100,7 @@ FAULTS = {
     ),
     "the wrong phase": (
         "deadlock",
-        "phase 1 (parity 1) of the mbarrier in shared memory at offset 0, which lacks 1 of its 1 arrivals",
+        "phase 1 (parity 1) of the mbarrier in shared memory at byte 0 of full, which lacks 1 of its 1",
         _READY + "if (t == 0) arrive(full); wait(full, 0);\nwait(full, «1|0»); // here",
     ),
     "too many bytes expected": (
@@ -183,6 +183,7 @@ FAULTS = {
         "element 3",
         _READY + "if (t == 0) { expect(full, 1024); load(tile, map0, full, «3|4»); } // here\nwait(full, 0);",
     ),
+    "two writers to global memory": ("race", "different value", "data[t / 2] = «t|t / 2»; // here"),
     "a failed assertion": ("trap", "assert(t < 100)", "assert(t < «100|128»); // here"),
 }
 IN_CLUSTERS = {
@@ -198,6 +199,26 @@ IN_CLUSTERS = {
         "if (blockIdx.x == 1) data[0] = «0|1»;\nwhile (*(volatile u32*)data == 0) {} // here",
     ),
 }
+_HANDED_ON = """if (blockIdx.x == 0 && t == 0) {{ data[64] = 7; {fence} atomicExch(data, 1); }}
+    if (blockIdx.x == 1) {{ {wait}\ndata[128 + t] = __ldcg(data + 64); // here\n}}"""
+_WAIT = "while (*(volatile u32*)data == 0) {}"
+BETWEEN_BLOCKS = {
+    "no wait for a flag": (
+        "race",
+        "reads byte 256 of data, which block (0, 0, 0) writes at line",
+        _HANDED_ON.format(fence="__threadfence();", wait=f"«|{_WAIT}»"),
+    ),
+    "no fence before a flag": (
+        "race",
+        "needs __threadfence()",
+        _HANDED_ON.format(fence="«|__threadfence();»", wait=_WAIT),
+    ),
+    "sums into what another block clears": (
+        "race",
+        "adds to byte 0 of data",
+        "«if (blockIdx.x == 0) data[t] = 0;|»\natomicAdd((float*)data + t, 1.0f); // here",
+    ),
+}
 
 
 def _version(text, mended):
@@ -205,10 +226,10 @@ def _version(text, mended):
     return "".join(part.split("|")[mended] if index % 2 else part for index, part in enumerate(parts))
 
 
-@pytest.mark.parametrize("name", [*FAULTS, *IN_CLUSTERS])
+@pytest.mark.parametrize("name", [*FAULTS, *IN_CLUSTERS, *BETWEEN_BLOCKS])
 def test_a_fault_is_named_with_its_line_and_goes_when_mended(name):
-    kind, words, text = (FAULTS | IN_CLUSTERS)[name]
-    options = {"grid": 2, "cluster": 2} if name in IN_CLUSTERS else {}
+    kind, words, text = (FAULTS | IN_CLUSTERS | BETWEEN_BLOCKS)[name]
+    options = {"grid": 1 if name in FAULTS else 2, "cluster": 2 if name in IN_CLUSTERS else 1}
     wrong = job(_version(text, mended=False), **options)
     with pytest.raises(Fault) as raised:
         wrong.interpret()
@@ -233,6 +254,17 @@ _GRID_BARRIER = """if (t == 0) { atomicAdd(data, 1); while (*(volatile u32*)data
 
 def test_blocks_of_different_waves_wait_on_one_another():
     assert job(_GRID_BARRIER, block=1024, grid=40, sms=20).interpret()["data"][0, :2].tolist() == [40, 40961]
+
+
+def test_grid_sync_needs_a_cooperative_launch():
+    body = """data[blockIdx.x] = 100 + blockIdx.x; cooperative_groups::this_grid().sync();
+        data[32 + blockIdx.x] = data[19 - blockIdx.x];"""
+    grid = job(body, block=1024, grid=20)
+    grid.source = grid.source.replace("struct", "#include <cooperative_groups.h>\nstruct", 1)
+    with pytest.raises(Fault, match="cooperative = true"):
+        grid.interpret()
+    grid.source = grid.source.replace("// args", "// cooperative = true\n// args")
+    assert grid.interpret()["data"][1, :20].tolist() == list(range(119, 99, -1))
 
 
 def test_blocks_that_cannot_all_be_resident_deadlock_as_on_the_gpu():
