@@ -5,7 +5,12 @@ from functools import cached_property, lru_cache
 from vibegemm.kernels.family.extension import InfeasibleError
 from vibegemm.kernels.family.layout import require
 from vibegemm.kernels.patches.indices import BATCH, COLUMN, ROW, Position
-from vibegemm.kernels.patches.rewrites import Steps, with_products_split, with_scales_moved
+from vibegemm.kernels.patches.rewrites import (
+    Steps,
+    with_products_split,
+    with_reshapes_moved,
+    with_scales_moved,
+)
 from vibegemm.kernels.specs import Spec, graph
 from vibegemm.kernels.specs.sizes import Shape, product, same_shape
 
@@ -29,7 +34,7 @@ class Program:
                 and same_shape(self.shape(step.names[1]), self.shape(b))
                 and self.upstream(*step.names).isdisjoint(self.sums),
                 f"{step.place} is a second GEMM. The products of one kernel share their first operand and "
-                "their shape, so make two specs of this one",
+                "their shape, so make two specs of this one, or pack unequal weights into one and slice it",
             )
         self.dtype = spec.core.dtype
         *batches, self.n, self.k = self.shape(b)
@@ -67,6 +72,6 @@ def program_of(spec: Spec) -> Program:
         require(is_known, f"no patch is known for the operation {step.operation.name}")
     steps = with_scales_moved(spec, {step.output: step for step in spec.primitives})
     try:
-        return Program(spec, with_products_split(spec, steps))
+        return Program(spec, with_reshapes_moved(spec, with_products_split(spec, steps)))
     except InfeasibleError:
-        return Program(spec, steps)
+        return Program(spec, with_reshapes_moved(spec, steps))

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from vibegemm.kernels.specs import Spec, Step, graph
 from vibegemm.kernels.specs.operations import OPERATIONS, Value
+from vibegemm.kernels.specs.sizes import same
 
 Steps = dict[str, Step]
 
@@ -78,6 +79,30 @@ def with_products_split(spec: Spec, steps: Steps) -> Steps:
         if is_cut and step.attributes["axis"] in (-1, len(values[name].shape) - 1):
             sliced(step.inputs[0], step, name)
     return _needed(spec, split)
+
+
+def with_reshapes_moved(spec: Spec, steps: Steps) -> Steps:
+    """Regrouping A's leading axes, as `x.view(-1, K)` does, needs no copy behind the product."""
+    values, moved = graph.infer(steps.values(), spec.values), dict(steps)
+    for product in (step for step in steps.values() if step.operation.name == "gemm"):
+        a, b = product.names
+        if a not in steps or steps[a].operation.name != "reshape" or len(values[b].shape) != 2:
+            continue
+        source = steps[a].inputs[0]
+        tensor = spec.tensors[str(source)] if source in spec.inputs else None
+        if (
+            tensor
+            and tensor.layout == "row"
+            and tensor.shape[1:]
+            and same(tensor.shape[-1], values[a].shape[-1])
+        ):
+            plain = replace(product, inputs=(source, b), output=f"_{product.output}_ungrouped")
+            shape = {"shape": values[product.output].shape}
+            moved[plain.output] = plain
+            moved[product.output] = replace(
+                steps[a], inputs=(plain.output,), output=product.output, attributes=shape
+            )
+    return _needed(spec, moved)
 
 
 def _needed(spec: Spec, steps: Steps) -> Steps:

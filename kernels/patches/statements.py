@@ -96,6 +96,8 @@ class Emitter(ABC):
     def _computed(self, step: Step, position: Position) -> str:
         if step.operation.kind == "rotation":
             return self._rotated(step, position)
+        if step.operation.name == "concat":
+            return self._joined(step, position)
         if step.operation.kind == "layout":
             (source,) = step.inputs
             shapes = self.program.shape(step.output), step.operand_types(self.program.values)[0].shape
@@ -105,6 +107,20 @@ class Emitter(ABC):
             for key, value in step.attributes.items()
         }
         return step.operation.cuda.format(*(self.element(each, position) for each in step.inputs), **settings)
+
+    def _joined(self, concat: Step, position: Position) -> str:
+        """Both parts are read, each at its nearest element, so that no load needs a branch."""
+        axis = concat.attributes["axis"] % len(position)
+        index, border = position[axis], indices.in_cuda(self.program.shape(concat.names[0])[axis])
+        nearest = (
+            f"min(u32({index.text}), u32({border} - 1))",
+            f"(max(u32({index.text}), u32({border})) - {border})",
+        )
+        first, second = (
+            self.element(part, (*position[:axis], Index(text, index.reads), *position[axis + 1 :]))
+            for part, text in zip(concat.names, nearest, strict=True)
+        )
+        return f"{self.signature.index(f'{index.text} < {border}')} ? {first} : {second}"
 
     def _rotated(self, rope: Step, position: Position) -> str:
         half = combine("{} // 2", self.program.shape(rope.output)[-1])

@@ -1,6 +1,5 @@
 """A spec's operations as a graph: checked, put in order, and with every result's type worked out."""
 
-import difflib
 import graphlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,10 +13,19 @@ from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.expressions import evaluate
 from vibegemm.kernels.specs.operations import OPERATIONS, Operation, Value
 from vibegemm.kernels.specs.operations.row import Array, Settings
-from vibegemm.kernels.specs.parts import Op
+from vibegemm.kernels.specs.parts import Op, suggest
 
 _SYNONYMS = {
     "matmul": "gemm",
+    "linear": "gemm",
+    "bias_add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "scale": "mul",
+    "divide": "div",
+    "clip": "clamp",
+    "cat": "concat",
+    "transpose": "permute",
     "rms_norm": "rmsnorm",
     "layer_norm": "layernorm",
     "minimum": "min",
@@ -86,15 +94,10 @@ def at(place: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise InputError(f"{place}: attributes.{explain(error)}") from None
+        separator = "." if error.errors()[0]["loc"] else ""
+        raise InputError(f"{place}: attributes{separator}{explain(error)}") from None
     except InputError as error:
         raise InputError(f"{place}: {error}") from None
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    choices = list(known)
-    close = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(choices)}."
 
 
 def make_step(op: Op, place: str) -> Step:

@@ -17,7 +17,7 @@ from vibegemm.kernels.specs import graph, sizes
 from vibegemm.kernels.specs.graph import Core, Step
 from vibegemm.kernels.specs.operations import Value
 from vibegemm.kernels.specs.operations.row import Array
-from vibegemm.kernels.specs.parts import Number, Op, Part, Tensor
+from vibegemm.kernels.specs.parts import Number, Op, Part, Tensor, suggest
 from vibegemm.kernels.specs.sizes import Name
 
 MAX_OPS = 64
@@ -210,6 +210,9 @@ class Spec(Part):
                 raise InputError(f"tensors.{name}: the sizes {sizes.show(tensor.shape)} must be 1 or more.")
         for name in self.outputs:
             _check_stored(name, self.tensors[name].shape, self.values[name].shape)
+        for name, tensor in self.tensors.items():
+            with graph.at(f"tensors.{name}.range"):
+                _check_range(tensor, self.dimensions)
         for step in self.steps:
             if step.operation.name == "gemm" and len(set(dtypes := self._operand_dtypes(step))) > 1:
                 raise InputError(f"{step.place}: gemm is given {' and '.join(dtypes)}. Cast one of them.")
@@ -225,6 +228,15 @@ class Spec(Part):
             with graph.at(f"shapes[{index}]"):
                 self.check_shape(shape)
         return self
+
+
+def _check_range(tensor: Tensor, dimensions: tuple[str, ...]) -> None:
+    low, high = tensor.range or (0, 0)
+    for name in sizes.dimensions_of(end for end in (low, high) if isinstance(end, str)):
+        if name not in dimensions:
+            raise InputError(f"{name!r} is not a dimension. {suggest(name, dimensions)}")
+    if not (isinstance(low, str) or isinstance(high, str) or low <= high):
+        raise InputError("Give the lowest value first.")
 
 
 def _check_stored(name: str, declared: sizes.Shape, computed: sizes.Shape) -> None:

@@ -1,14 +1,23 @@
 """A spec's tensors and operations, as they are written."""
 
+import difflib
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from vibegemm.kernels.candidate.header import DTypeName
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.specs.sizes import MAX_RANK, Name, Shape, WrittenSize, checked_name
 
-_LARGEST_FP32 = 3.4028234e38
+_LARGEST_FP32 = 3.4028235e38
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The likeliest of the known words, or else all of them."""
+    choices = list(known)
+    close = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(choices) or 'none'}."
 
 
 def _number(written: Any) -> float:
@@ -27,6 +36,14 @@ Operand = Annotated[str | float, BeforeValidator(_operand)]
 
 class Part(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, written: Any) -> Any:
+        for key in written if isinstance(written, dict) else ():
+            if key not in cls.model_fields:
+                raise InputError(f"Unknown key {key!r:.50}. {suggest(str(key), cls.model_fields)}")
+        return written
 
 
 class Tensor(Part):

@@ -21,14 +21,15 @@ MAX_SIZE = 2**31 - 1
 Size = int | str
 Shape = tuple[Size, ...]
 
-_TAKEN = {"SMS", "cdiv", "min", "max", *keyword.kwlist}
+RESERVED = {"SMS", "cdiv", "min", "max", *keyword.kwlist}
+_PRIMES = ((2, 3, 5, 7, 11, 13, 17, 19), (23, 13, 7, 17, 3, 2, 5, 11))
 
 
 def checked_name(name: str) -> str:
     """A name that is safe to write into a launch header and into CUDA."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,47}", name):
         raise InputError(f"{name[:60]!r} is not a name. Use a letter, then up to 47 letters, digits or _.")
-    if name in _TAKEN:
+    if name in RESERVED:
         raise InputError(f"{name!r} has a meaning in size expressions. Choose another name.")
     return name
 
@@ -49,20 +50,32 @@ WrittenSize = Annotated[Size, BeforeValidator(_canonical)]
 def dimensions_of(sizes: Iterable[Size]) -> tuple[str, ...]:
     """The names that these sizes read, in the order written."""
     words = (word for size in sizes for word in re.findall(r"[A-Za-z]\w*", str(size)))
-    return tuple(word for word in dict.fromkeys(words) if word not in _TAKEN)
+    return tuple(word for word in dict.fromkeys(words) if word not in RESERVED)
 
 
 @lru_cache(maxsize=4096)
 def same(left: Size, right: Size) -> bool:
     """Whether two sizes agree at unrelated, evenly divisible values of the dimensions."""
-    names = dimensions_of((left, right))
-    probes = (
-        dict(zip(names, (128 * prime for prime in itertools.cycle(primes)), strict=False))
-        for primes in ((2, 3, 5, 7, 11, 13, 17, 19), (23, 13, 7, 17, 3, 2, 5, 11))
-    )
-    return left == right or all(
-        expressions.evaluate(left, probe) == expressions.evaluate(right, probe) for probe in probes
-    )
+    if left == right:
+        return True
+    try:
+        probes = [_probe((left, right), primes) for primes in _PRIMES]
+        return all(expressions.symbolic(left, each) == expressions.symbolic(right, each) for each in probes)
+    except ZeroDivisionError:
+        raise InputError(f"One of the sizes {show((left, right))} divides by zero.") from None
+
+
+def _probe(sizes: Shape, primes: Iterable[int]) -> dict[str, int]:
+    """A value for each dimension, such that `N / 96` and `N / h` leave no remainder."""
+    nodes = (node for size in sizes for node in ast.walk(expressions.parse(str(size))))
+    divisors = [
+        ast.unparse(node.right)
+        for node in nodes
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.FloorDiv)
+    ]
+    values = dict(zip(dimensions_of(sizes), (128 * prime for prime in itertools.cycle(primes)), strict=False))
+    unit = math.prod(abs(expressions.symbolic(divisor, values)) or 1 for divisor in divisors)
+    return {name: value * (1 if name in dimensions_of(divisors) else unit) for name, value in values.items()}
 
 
 def same_shape(left: Shape, right: Shape) -> bool:

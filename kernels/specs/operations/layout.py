@@ -1,4 +1,4 @@
-"""Operations that move elements: reshapes, permutations, slices, and RoPE's rotation of pairs."""
+"""Operations that move elements: reshapes, permutations, slices, joins, and RoPE's rotation of pairs."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -35,13 +35,19 @@ class _Slice(Attributes):
     axis: int = -1
 
 
+class _Concat(Attributes):
+    axis: int = -1
+
+
 class _Rope(Attributes):
     pairs: Literal["half", "adjacent"] = "half"
 
 
 def _reshaped(inputs: Sequence[Value], given: Settings) -> Value:
     old, new = inputs[0].shape, given["shape"]
-    if any(isinstance(size, int) and size < 0 for size in new) or not same(product(old), product(new)):
+    if any(isinstance(size, int) and size < 0 for size in new):
+        raise InputError(f"{show(new)} has a negative size. State each, as in 'M * N' or 'N / 128'.")
+    if not same(product(old), product(new)):
         raise InputError(f"{show(old)} and {show(new)} do not hold the same number of elements.")
     return Value(new, inputs[0].dtype)
 
@@ -66,6 +72,16 @@ def _sliced(inputs: Sequence[Value], given: Settings) -> Value:
 
 def _slice(xp: Any, inputs: Sequence[Array], given: Settings) -> Array:
     return xp.take(inputs[0], given["start"] + given["step"] * xp.arange(given["size"]), axis=given["axis"])
+
+
+def _joined(inputs: Sequence[Value], given: Settings) -> Value:
+    first, second = (each.shape for each in inputs)
+    axis = axis_of(given["axis"], first)
+    rests = [(*shape[:axis], *shape[axis + 1 :]) for shape in (first, second)]
+    if len(first) != len(second) or not same_shape(*rests) or 0 in (first[axis], second[axis]):
+        raise InputError(f"{show(first)} and {show(second)} may differ only in axis {axis}, which is not 0.")
+    shape = (*first[:axis], combine("{} + {}", first[axis], second[axis]), *first[axis + 1 :])
+    return Value(shape, inputs[0].dtype if inputs[0].dtype == inputs[1].dtype else "fp32")
 
 
 def _rotated(inputs: Sequence[Value], _: Settings) -> Value:
@@ -104,5 +120,8 @@ ROWS = (
         _Permute,
     ),
     Operation("slice", "layout", (1,), _sliced, _slice, _Slice, sized=("start", "size")),
+    Operation(
+        "concat", "layout", (2,), _joined, lambda xp, inputs, given: xp.concatenate(inputs, **given), _Concat
+    ),
     Operation("rope", "rotation", (3,), _rotated, _rotate, _Rope),
 )

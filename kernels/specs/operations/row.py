@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
+from vibegemm.kernels.specs.parts import Part
 from vibegemm.kernels.specs.sizes import Shape, Size
 
 Array = Any
@@ -26,10 +27,10 @@ class Value:
     dtype: str = "fp32"
 
 
-class Attributes(BaseModel):
+class Attributes(Part):
     """An operation's attributes are the fields of a subclass."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(defer_build=True)
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,27 @@ def test_packed_gates_are_read_in_place(start, step, config):
     run_variant(spec, config, {"M": 70, "N": 72, "K": 72})
 
 
+def test_a_reshaped_operand_is_read_in_place():
+    ops = [("x", "reshape", "A", {"shape": ["b * M", "K"]}), ("D", "gemm", "x", "B")]
+    spec = Spec.of(written({"A": ["b", "M", "K"], "D": ["b * M", "N"]}, ops))
+    assert kernels(spec, PERSISTENT) == ["gemm"]
+    run_variant(spec, PERSISTENT, {"b": 2, "M": 35, "N": 72, "K": 72})
+
+
+def test_joins_choices_and_rounding_are_right_before_and_after_the_product():
+    ops = [
+        ("x", "concat", "A", "E"),
+        ("y", "gemm", "x", "B"),
+        ("above", "gt", "y", "limit"),
+        ("whole", "round", "y"),
+        ("held", "clamp", "y", -0.5, "limit"),
+        ("z", "where", "above", "whole", "held"),
+        ("D", "concat", "first", "z", {"axis": 0}),
+    ]
+    tensors = {"E": ["M", 5], "B": ["N", "K + 5"], "limit": ["N"], "first": [1, "N"], "D": ["M + 1", "N"]}
+    run_variant(Spec.of(written(tensors, ops)), HOPPER, {"M": 70, "N": 72, "K": 35})
+
+
 def test_what_is_not_fused_is_one_more_kernel_that_reads_one_workspace():
     spec = load_spec("rmsnorm")
     assert kernels(spec, HOPPER) == ["gemm", "write_D"]

@@ -67,7 +67,16 @@ FAULTS = [
     ({"B": ["K", "N"]}, [("D", "gemm", "A", "B")], r"ops\[0\].*column"),
     ({"D": ["N", "M"]}, [("D", "gemm", "A", "B")], r"tensors.D.*\[N, M\].*\[M, N\]"),
     ({}, [GEMM, ("D", "relu", "y", "y")], r"ops\[1\].*takes 1"),
-    ({}, [GEMM, ("D", "rmsnorm", "y", {"epsilon": 1})], r"ops\[1\].*attributes.epsilon"),
+    (
+        {},
+        [GEMM, ("D", "rmsnorm", "y", {"epsilon": 1})],
+        r"ops\[1\].*attributes: Unknown key 'epsilon'.*'eps'",
+    ),
+    ({}, [GEMM, ("D", "softmax", "y", {"dim": 1})], r"ops\[1\].*Unknown key 'dim'. Known: axis"),
+    ({}, [GEMM, ("D", "reshape", "y", {"shape": [-1, "N"]})], r"ops\[1\].*negative size"),
+    ({}, [GEMM, ("D", "concat", "y", "A", {"axis": 0})], r"ops\[1\].*differ only in axis 0"),
+    ({"x": {"shape": ["N"], "range": [1, 0]}}, [("D", "gemm", "A", "B")], r"tensors.x.range.*lowest"),
+    ({"x": {"shape": ["N"], "range": [0, "Q"]}}, [("D", "gemm", "A", "B")], r"tensors.x.range.*'Q'"),
     ({}, [GEMM, ("D", "softmax", "y", {"axis": 2})], r"ops\[1\].*no axis 2"),
     ({}, [GEMM, ("D", "reshape", "y", {"shape": ["M", "K"]})], r"ops\[1\].*same number"),
     ({}, [GEMM, ("D", "permute", "y", {"order": [0, 0]})], r"ops\[1\].*each axis"),
@@ -140,6 +149,14 @@ def test_three_sizes_are_those_of_the_gemm_whatever_the_dimensions():
 def test_a_bad_shape_says_why(name, text, message):
     with pytest.raises(InputError, match=message):
         parse_shape(load_spec(name), text)
+
+
+@pytest.mark.parametrize("heads", [["N / 96", 96], ["h", "N / h"], [3, "N / 3 / 80", 80]])
+def test_an_axis_may_be_split_by_any_size(heads):
+    spec = load({"D": ["M", *heads]}, [GEMM, ("D", "reshape", "y", {"shape": ["M", *heads]})])
+    shape = {name: {"N": 480, "h": 5}.get(name, 1) for name in spec.dimensions}
+    spec.check_shape(shape)
+    assert np.prod(spec.shape_of("D", shape)) == 480
 
 
 def test_a_shape_that_does_not_divide_is_refused_at_its_operation():
