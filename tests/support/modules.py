@@ -50,6 +50,28 @@ def with_row_maximum(x, weight):
     return y, y.max(dim=-1).values
 
 
+class Llama(nn.Module):
+    """The query's projection and rotation, as Hugging Face writes them."""
+
+    def __init__(self):
+        super().__init__()
+        self.q_proj = nn.Linear(K, 64, bias=False)
+
+    def forward(self, x, cos, sin):
+        q = self.q_proj(x).view(*x.shape[:-1], -1, 32).transpose(1, 2)
+        turned = torch.cat((-q[..., q.shape[-1] // 2 :], q[..., : q.shape[-1] // 2]), dim=-1)
+        return q * cos.unsqueeze(1) + turned * sin.unsqueeze(1)
+
+
+class Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(K, N) for _ in "kv")
+
+    def forward(self, x):
+        return tuple(layer(x) for layer in self.layers)
+
+
 X = (M, K)
 MODULES = {
     "relu": (lambda: linear_then(nn.ReLU(inplace=True), nn.Dropout()), [X]),
@@ -67,6 +89,8 @@ MODULES = {
     "packed_gate": (lambda: packed_gate, [X, (2 * N, K)]),
     "split_heads": (lambda: split_heads, [(2, M // 2, K), (N, K)]),
     "row_maximum": (lambda: with_row_maximum, [X, (N, K)]),
+    "llama_rope": (Llama, [(2, M // 2, K), (2, M // 2, 32), (2, M // 2, 32)]),
+    "projections": (Projections, [X]),
     "addmm": (lambda: lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=2), [(M, N), X, (K, N)]),
 }
 

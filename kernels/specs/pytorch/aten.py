@@ -1,18 +1,19 @@
 """What each supported ATen operator is in a spec. A rule takes the builder, then its arguments in order."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from vibegemm.kernels.dtypes import parse_dtype
-from vibegemm.kernels.errors import InputError
-from vibegemm.kernels.specs import sizes
-from vibegemm.kernels.specs.pytorch.builder import Builder, is_transpose
+from vibegemm.kernels.specs.pytorch import products, reductions, views
+from vibegemm.kernels.specs.pytorch.builder import Builder, Operand, require
 
 Rule = Callable[..., Any]
-Operand = str | float
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _as(operation: str) -> Rule:
@@ -20,48 +21,8 @@ def _as(operation: str) -> Rule:
     return lambda build, *inputs: build.emit(operation, *inputs)
 
 
-def _require(condition: bool, what: str) -> None:
-    if not condition:
-        raise InputError(f"It is supported only {what}.")
-
-
-def _scaled(build: Builder, x: Operand, factor: float) -> Operand:
-    return x if factor == 1 else build.emit("mul", x, factor)
-
-
-def _permute(build: Builder, x: str, order: Sequence[int]) -> str:
-    rank = len(build.shape(x))
-    result = build.emit("permute", x, order=[axis % rank for axis in order])
-    undone = x in build.steps and is_transpose(build.steps[x]) and is_transpose(build.steps[result])
-    return build.steps[x].names[0] if undone else result
-
-
-def _transpose(build: Builder, x: str, first: int = -2, second: int = -1) -> str:
-    order = list(range(len(build.shape(x))))
-    order[first], order[second] = order[second], order[first]
-    return _permute(build, x, order)
-
-
-def _linear(build: Builder, x: str, weight: str, bias: str | None = None) -> str:
-    a, b = build.shape(x), build.shape(weight)
-    _require(min(len(a), len(b)) > 1, "for matrices, not vectors")
-    for left, right in ((a[-1], b[-1]), *zip(a[:-2], b[:-2], strict=False)):
-        build.unify(left, right)
-    product = build.emit("gemm", x, weight)
-    return product if bias is None else build.emit("add", product, bias)
-
-
-def _matmul(build: Builder, x: str, y: str) -> str:
-    return _linear(build, x, _transpose(build, y) if len(build.shape(y)) > 1 else y)
-
-
-def _addmm(build: Builder, addend: str, x: str, y: str, beta: float, alpha: float) -> Operand:
-    product = _scaled(build, _matmul(build, x, y), alpha)
-    return build.emit("add", product, _scaled(build, addend, beta)) if beta else product
-
-
 def _divide(build: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) -> str:
-    _require(rounding_mode is None, "without a rounding mode")
+    require(rounding_mode is None, "without a rounding mode")
     return build.emit("div", x, y) if isinstance(y, str) or not y else build.emit("mul", x, 1 / y)
 
 
@@ -79,147 +40,136 @@ def _clamp(build: Builder, x: str, low: Operand | None = None, high: Operand | N
     return x
 
 
-def _elu(build: Builder, x: str, alpha: float, scale: float, input_scale: float) -> Operand:
-    _require(input_scale == 1, "with an input_scale of 1")
-    return _scaled(build, build.emit("elu", x, alpha=alpha), scale)
+def _elu(build: Builder, x: Operand, alpha: float, scale: float = 1, input_scale: float = 1) -> Operand:
+    require(input_scale == 1, "with an input_scale of 1")
+    return build.scaled(build.emit("elu", x, alpha=alpha), scale)
+
+
+def _celu(build: Builder, x: str, alpha: float) -> Operand:
+    require(alpha > 0, "with a positive alpha")
+    return _elu(build, build.scaled(x, 1 / alpha), 1, alpha)
+
+
+def _prelu(build: Builder, x: str, weight: str) -> str:
+    (slope,) = reductions.by_channel(build, x, weight)
+    return build.emit("where", build.emit("ge", x, 0.0), x, build.emit("mul", x, slope))
 
 
 def _softplus(build: Builder, x: str, beta: float, threshold: float) -> Operand:
-    _require(threshold >= 20, "with a threshold of 20 or more")
-    return _scaled(build, build.emit("softplus", _scaled(build, x, beta)), 1 / beta)
-
-
-def _reduce(operation: str) -> Rule:
-    def rule(build: Builder, x: str, axes: Any = None, keepdim: bool = False, *_: Any) -> str:
-        listed = [axes] if isinstance(axes, int) else axes
-        _require(isinstance(listed, list | tuple) and len(listed) == 1, "over one named axis")
-        return build.emit(operation, x, axis=listed[0], keepdim=keepdim)
-
-    return rule
-
-
-def _extreme(operation: str) -> Rule:
-    """`max` and `min` take a second tensor, or an axis. Of (values, indices), the values are supported."""
-
-    def rule(build: Builder, x: str, other: Any = None, keepdim: bool = False) -> Any:
-        if isinstance(other, str):
-            return build.emit(operation, x, other)
-        return [_reduce(f"a{operation}")(build, x, other, keepdim)]
-
-    return rule
-
-
-def _variance(build: Builder, x: str, axes: Any, correction: float | None, keepdim: bool) -> str:
-    _require(correction == 0, "with correction=0")
-    centred = build.emit("sub", x, _reduce("mean")(build, x, axes, True))
-    return str(_reduce("mean")(build, build.emit("square", centred), axes, keepdim))
-
-
-def _norm(
-    build: Builder, operation: str, x: str, shape: Sequence[int], *affine: str | None, eps: float
-) -> str:
-    _require(len(shape) == 1, "over the last axis alone")
-    weight, *bias = affine
-    return build.emit(operation, x, weight or 1.0, *filter(None, bias), eps=eps)
-
-
-def _reshape(build: Builder, x: str, wanted: Sequence[int]) -> str:
-    """Axes that stay, merge or split at the front remain dimensions. Any others are fixed."""
-    old, new = list(build.shape(x)), list(wanted)
-    front: list[sizes.Size] = []
-    back: list[sizes.Size] = []
-    for end, kept in ((0, front), (-1, back)):
-        while old and new and build.example(old[end]) == new[end]:
-            kept.append(old.pop(end))
-            new.pop(end)
-    middle: list[sizes.Size] = [*new]
-    if len(new) == 1:
-        middle = [sizes.product(old)]
-    elif len(old) == 1 and new:
-        middle[0] = sizes.combine("{} // {}", old[0], math.prod(new[1:]))
-    else:
-        build.fix(old)
-    return build.emit("reshape", x, shape=[*front, *middle, *reversed(back)])
-
-
-def _slice(build: Builder, x: str, axis: int, start: int | None, end: int | None, step: int) -> str:
-    size = build.shape(x)[axis]
-    length = build.example(size)
-    taken = range(length)[start:end:step]
-    if len(taken) == length:
-        return x
-    if length % max(len(taken), 1) or not taken or (step == 1 and taken.start % len(taken)):
-        build.fix([size])
-        return build.emit("slice", x, axis=axis, start=taken.start, size=len(taken), step=step)
-    # A half or a third of an axis stays one as the axis grows.
-    part = sizes.combine("{} // {}", size, length // len(taken))
-    first = sizes.product((part, taken.start // len(taken))) if step == 1 and taken.start else taken.start
-    return build.emit("slice", x, axis=axis, start=first, size=part, step=step)
-
-
-def _split(build: Builder, x: str, parts: int | Sequence[int], axis: int) -> list[str]:
-    length = build.example(build.shape(x)[axis])
-    lengths = [parts] * math.ceil(length / parts) if isinstance(parts, int) else parts
-    return [_slice(build, x, axis, sum(lengths[:i]), sum(lengths[: i + 1]), 1) for i in range(len(lengths))]
+    require(threshold >= 20, "with a threshold of 20 or more")
+    return build.scaled(build.emit("softplus", build.scaled(x, beta)), 1 / beta)
 
 
 def _glu(build: Builder, x: str, axis: int) -> str:
-    value, gate = _split(build, x, build.example(build.shape(x)[axis]) // 2, axis)
+    value, gate = views.split(build, x, build.size(x)[axis] // 2, axis)
     return build.emit("mul", value, build.emit("sigmoid", gate))
 
 
-def _convert(build: Builder, x: str, dtype: torch.dtype | None, *_: Any) -> str:
+def _equal(build: Builder, x: Operand, y: Operand) -> str:
+    return build.emit("mul", build.emit("ge", x, y), build.emit("ge", y, x))
+
+
+def _round(build: Builder, x: str, decimals: int = 0) -> str:
+    require(decimals == 0, "to whole numbers")
+    return build.emit("round", x)
+
+
+def _convert(build: Builder, x: Operand, dtype: torch.dtype | None, *_: Any) -> Operand:
     """Arithmetic is FP32 throughout, so only a conversion of an input, or one to 8 bits, has an effect."""
     if dtype is None or dtype in (torch.float32, torch.float64):
         return x
-    _require(dtype.is_floating_point, "between floating-point types")
+    if dtype == torch.bool:
+        return build.emit("gt", build.emit("abs", x), 0.0)
     name = parse_dtype(str(dtype)).name
-    changes_input = x in build.inputs and build.inputs[x].dtype != name
+    require(
+        dtype.is_floating_point or _is_whole(build, x),
+        "to an integer type after round(), for PyTorch truncates",
+    )
+    changes_input = x in build.inputs and build.inputs[str(x)].dtype != name
     return build.emit("cast", x, dtype=name) if changes_input or dtype.itemsize == 1 else x
 
 
-_SAME_NAME = "mul neg abs square sqrt rsqrt exp log erf relu tanh sigmoid silu mish hardsigmoid hardswish"
+def _is_whole(build: Builder, x: Operand) -> bool:
+    if not isinstance(x, str):
+        return x % 1 == 0
+    if x in build.inputs:
+        return parse_dtype(build.inputs[x].dtype).is_integer
+    if step := build.step(x, "min", "max", "add", "sub", "reshape", "permute", "slice"):
+        return all(_is_whole(build, each) for each in step.inputs)
+    return bool(build.step(x, "round", "gt", "ge"))
+
+
+_SAME_NAME = """mul neg abs square sqrt rsqrt exp log erf relu tanh sigmoid silu mish hardsigmoid hardswish
+    gt ge where"""
 
 RULES: dict[str, Rule] = {
     **{name: _as(name) for name in _SAME_NAME.split()},
-    **{name: _reduce(name) for name in ("sum", "mean", "amax", "amin")},
-    **{name: _extreme(name) for name in ("max", "min")},
     **dict.fromkeys(("clone", "contiguous", "detach", "alias", "lift_fresh_copy"), lambda build, x, *_: x),
-    **dict.fromkeys(("matmul", "mm", "bmm"), _matmul),
-    **dict.fromkeys(("addmm", "baddbmm"), _addmm),
-    **dict.fromkeys(("clamp", "clip", "clamp_min", "hardtanh"), _clamp),
-    **dict.fromkeys(("split", "split_with_sizes"), _split),
-    **dict.fromkeys(("t", "transpose"), _transpose),
-    "linear": _linear,
-    "add": lambda build, x, y, alpha: build.emit("add", x, _scaled(build, y, alpha)),
-    "sub": lambda build, x, y, alpha: build.emit("sub", x, _scaled(build, y, alpha)),
-    "rsub": lambda build, x, y, alpha: build.emit("sub", y, _scaled(build, x, alpha)),
+    "_to_copy": _convert,
+    # Products.
+    "linear": products.linear,
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv"), products.matmul),
+    **dict.fromkeys(("addmm", "baddbmm"), products.addmm),
+    "einsum": products.einsum,
+    # Arithmetic.
+    "add": lambda build, x, y, alpha: build.emit("add", x, build.scaled(y, alpha)),
+    "sub": lambda build, x, y, alpha: build.emit("sub", x, build.scaled(y, alpha)),
+    "rsub": lambda build, x, y, alpha: build.emit("sub", y, build.scaled(x, alpha)),
+    "addcmul": lambda build, x, y, z, factor: build.emit(
+        "add", x, build.scaled(build.emit("mul", y, z), factor)
+    ),
+    "lerp": lambda build, x, y, share: build.emit(
+        "add", x, build.emit("mul", build.emit("sub", y, x), share)
+    ),
     "div": _divide,
     "reciprocal": lambda build, x: build.emit("div", 1.0, x),
     "pow": _power,
+    "log1p": lambda build, x: build.emit("log", build.emit("add", x, 1.0)),
+    "round": _round,
     "maximum": _as("max"),
-    "minimum": _as("min"),
-    "clamp_max": _as("min"),
+    **dict.fromkeys(("minimum", "clamp_max"), _as("min")),
+    **dict.fromkeys(("clamp", "clip", "clamp_min", "hardtanh"), _clamp),
+    "lt": lambda build, x, y: build.emit("gt", y, x),
+    "le": lambda build, x, y: build.emit("ge", y, x),
+    "eq": _equal,
+    "ne": lambda build, x, y: build.emit("sub", 1.0, _equal(build, x, y)),
+    "masked_fill": lambda build, x, mask, value: build.emit("where", mask, value, x),
+    # Activations.
     "relu6": lambda build, x: _clamp(build, x, 0.0, 6.0),
     "leaky_relu": lambda build, x, slope: build.emit("leaky_relu", x, negative_slope=slope),
     "gelu": lambda build, x, form: build.emit("gelu_tanh" if form == "tanh" else "gelu", x),
     "elu": _elu,
+    "selu": lambda build, x: _elu(build, x, _SELU_ALPHA, _SELU_SCALE),
+    "celu": _celu,
+    "prelu": _prelu,
     "softplus": _softplus,
+    "log_sigmoid": lambda build, x: build.emit("neg", build.emit("softplus", build.emit("neg", x))),
     "glu": _glu,
-    "var": _variance,
+    # Reductions.
+    **{name: partial(reductions.reduce, name) for name in ("sum", "mean", "amax", "amin")},
+    **{name: partial(reductions.extreme, name) for name in ("max", "min")},
     "softmax": lambda build, x, axis, _: build.emit("softmax", x, axis=axis),
     "log_softmax": lambda build, x, axis, _: build.emit("log_softmax", x, axis=axis),
-    "layer_norm": lambda build, x, shape, weight, bias, eps, _: _norm(
-        build, "layernorm", x, shape, weight, bias, eps=eps
-    ),
-    "rms_norm": lambda build, x, shape, weight, eps: _norm(
-        build, "rmsnorm", x, shape, weight, eps=torch.finfo(torch.float32).eps if eps is None else eps
-    ),
-    "permute": _permute,
-    "slice": _slice,
-    "reshape": _reshape,
-    "_to_copy": _convert,
+    "logsumexp": reductions.logsumexp,
+    "var": reductions.variance,
+    "std": lambda build, *arguments: build.emit("sqrt", reductions.variance(build, *arguments)),
+    "linalg_vector_norm": reductions.vector_norm,
+    "layer_norm": reductions.layer_norm,
+    "rms_norm": reductions.rms_norm,
+    "group_norm": reductions.group_norm,
+    "_native_batch_norm_legit_no_training": reductions.batch_norm,
+    "avg_pool1d": lambda build, *arguments: reductions.pool("mean", build, *arguments[:4]),
+    "max_pool1d": reductions.max_pool,
+    # Views.
+    **dict.fromkeys(("t", "transpose"), views.transpose),
+    **dict.fromkeys(("split", "split_with_sizes"), views.split),
+    **dict.fromkeys(("cat", "concat"), views.concatenate),
+    "permute": views.permute,
+    "slice": views.cut,
+    "select": views.select,
+    "unbind": views.unbind,
+    "stack": views.stack,
 }
 
 RESHAPES = ("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-"""Operators that are all `reshape`, to the shape of their result."""
+"""Operators that are all a reshape, to the shape of their result."""
