@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from vibegemm.kernels.family.config import Config, Recipe
 from vibegemm.knowledge.compatibility import Verdict
-from vibegemm.knowledge.record import Record
+from vibegemm.knowledge.record import Record, Value
 from vibegemm.knowledge.route import Move, difference
 
 _TITLED = 4
@@ -52,8 +52,14 @@ def _lesson(record: Record) -> str:
 def _changes(move: Move) -> str:
     before = difference(move.config, move.base)
     after = difference(move.base, move.config)
-    return ", ".join(f"{field} {before[field]} -> {value}" for field, value in after.items()).lower()
+    return ", ".join(
+        f"{field} {_said(field, before[field])} -> {_said(field, after[field])}" for field in after
+    )
 
 
 def _listed(recipe: Recipe) -> str:
-    return ", ".join(f"{field}={value}" for field, value in recipe.items()).lower()
+    return ", ".join(f"{field}={_said(field, value)}" for field, value in recipe.items())
+
+
+def _said(field: str, value: Value) -> str:
+    return "as many as fit" if (field, value) == ("stages", 0) else str(value).lower()

@@ -26,7 +26,7 @@ from vibegemm.kernels.patches.confinement import Claim, fixed_text
 from vibegemm.kernels.patches.foreign import scalar_patch
 from vibegemm.kernels.patches.groups import APPENDED, Group, groups_of
 from vibegemm.kernels.patches.points import InsertionPoint, insertion_points
-from vibegemm.kernels.specs import builtin_ids, format_shape, load_spec
+from vibegemm.kernels.specs import Spec, builtin_ids, format_shape, load_spec
 from vibegemm.kernels.specs.model import SIXTEEN_BIT
 from vibegemm.sandbox.judge import judge
 from vibegemm.tools.runs.entries import Goal, Opened
@@ -38,6 +38,7 @@ from vibegemm.tools.toolkit import Answer, RunId, clip
 
 _DIFF_CHARACTERS = 6000
 _FALLBACKS = 16
+_CONFLICT = "Your edits conflict with the family's patch."
 
 
 class Localisation(BaseModel):
@@ -61,6 +62,7 @@ class Localised(Answer):
     variant: str
     proposal: str | None
     example: str | None = None
+    """Without a proposal: the id of a source for read_source. `next` says what it holds."""
     diff: str | None = None
     """How the family patches its own kernel, where that does not merge into the head."""
     backbone: str
@@ -79,6 +81,7 @@ class _Offer(BaseModel):
     example: str | None = None
     diff: str | None = None
     advice: str = ""
+    keeps_configuration: bool = False
     fixed_text: str
 
 
@@ -93,9 +96,10 @@ def localize_patch(
 
     A variant is a spec: a GEMM with work around it. Besides `variant_id`, its JSON has `tensors`, like
     {"bias": {"shape": ["N"], "dtype": "bf16"}}; `ops`, like {"op": "add", "inputs": ["product", "bias"],
-    "output": "D"}; and `outputs`. gemm takes [M, K] and [N, K]. Other operations are elementwise (add, mul,
-    relu, silu, gelu, gelu_tanh, cast, ...), reductions (sum, amax, rmsnorm, layernorm, softmax), reshape,
-    permute, slice and rope.
+    "output": "D"}; and `outputs`. gemm takes [M, K] and [N, K]. Inputs are names or numbers, and broadcast as
+    in NumPy: [N] is one value a column, and [M, 1] one a row. Other operations are elementwise (add, sub,
+    mul, div, min, max, clamp, where, relu, sigmoid, tanh, silu, gelu, gelu_tanh, exp, cast, ...), reductions
+    (sum, mean, amax, rmsnorm, layernorm, softmax), reshape, permute, slice, concat and rope.
 
     The work is split into patch groups. Each has insertion points, best first, with their lines in the head,
     the live values, which thread holds which element, and the invariants to keep. `proposal` is the head with
@@ -118,13 +122,13 @@ def localize_patch(
             if head.config
             else _foreign_offer(run, goal, config)
         )
-        groups = groups_of(goal.spec, config if head.config else Config())
+        groups = groups_of(goal.spec, config if head.config and not offer.keeps_configuration else Config())
         described = [_described(run, group) for group in groups]
         header = parse_header(offer.proposal or offer.example or source)
         step = run.open(_opened(run, goal, config, groups, offer))
         if offer.proposal:
             judge().precompile(run.task(goal), [offer.proposal])
-        before = asdict(head.config or config)
+        before = asdict(config if offer.keeps_configuration else head.config or config)
         return Localised(
             variant=goal.spec.variant_id,
             proposal=step.proposal,
@@ -137,8 +141,15 @@ def localize_patch(
             groups=described,
             opened=["launch header", *dict.fromkeys(marked), *SUPPORT_REGIONS],
             repairs_left=run.repairs_left,
-            next=f"{offer.advice} {next_move(run)}".strip(),
+            next=" ".join(filter(None, (_left_out(goal.spec), offer.advice, next_move(run)))),
         )
+
+
+def _left_out(spec: Spec) -> str:
+    """A result that nothing reads is usually a slip in a later operation's inputs."""
+    needed = {step.output for step in spec.steps}
+    unused = [f"ops[{index}] ({op.output})" for index, op in enumerate(spec.ops) if op.output not in needed]
+    return f"No output needs {', '.join(unused)}, so the patch leaves that out." if unused else ""
 
 
 def _described(run: Run, group: Group) -> PatchGroup:
@@ -225,24 +236,39 @@ def _family_offer(run: Run, goal: Goal, old: Config, new: Config) -> _Offer:
     plain, patched = render(old, run.goal.spec, run.architecture), render(new, goal.spec, run.architecture)
     if proposal := merge(plain, patched, source):
         return _Offer(proposal=proposal, fixed_text=fixed_text(proposal, source))
+    is_local = [each.name for each in groups_of(goal.spec, Config())] == ["epilogue"]
+    if is_local and (offer := _scalar_offer(run, goal)):
+        return offer.model_copy(update={"advice": f"{_CONFLICT} {offer.advice}".strip()})
     fixed = merge(*(fixed_text(each, source) for each in (plain, patched, source)))
     return _Offer(
         example=patched,
         diff=make_diff(plain, patched),
-        advice="Your edits conflict with the generated patch. `diff` shows it on the unedited kernel.",
+        advice=f"{_CONFLICT} `diff` shows it on the unedited kernel, and `example` is that kernel, patched.",
         fixed_text=fixed or fixed_text(source, source),
     )
 
 
 def _foreign_offer(run: Run, goal: Goal, config: Config) -> _Offer:
+    source = run.text(run.head)
+    return _scalar_offer(run, goal) or _Offer(
+        example=render(config, goal.spec, run.architecture),
+        advice="No patch can be generated for this kernel. `example` is the family's own, to read.",
+        fixed_text=fixed_text(source, source),
+    )
+
+
+def _scalar_offer(run: Run, goal: Goal) -> _Offer | None:
+    """The head as it is, with the variant's work as a function of one sum."""
     source, spec = run.text(run.head), goal.spec
-    fixed = fixed_text(source, source)
     is_generated = not spec.is_plain and not specialist_of(spec)
     patch = scalar_patch(source, run.goal.spec, spec, run.architecture) if is_generated else None
     if patch is None:
-        advice = "No patch can be generated for this kernel. `example` shows the family's own, to read."
-        return _Offer(example=render(config, spec, run.architecture), advice=advice, fixed_text=fixed)
+        return None
+    fixed = fixed_text(patch.source, source)
     if patch.missing_call is None:
-        return _Offer(proposal=patch.source, fixed_text=fixed)
-    advice = f"`example` has all of the patch but its calls. {patch.missing_call} Submit a diff of it."
-    return _Offer(example=patch.source, advice=advice, fixed_text=fixed)
+        return _Offer(proposal=patch.source, fixed_text=fixed, keeps_configuration=True)
+    advice = (
+        f"`example` is the head with all of the patch but its calls. {patch.missing_call} "
+        "Give compile_and_check that change as a diff, with the example as its base."
+    )
+    return _Offer(example=patch.source, advice=advice, fixed_text=fixed, keeps_configuration=True)

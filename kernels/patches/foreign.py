@@ -10,14 +10,10 @@ from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.render import render
 from vibegemm.kernels.patches.confinement import KERNEL
 from vibegemm.kernels.patches.foreign_header import patched_header
+from vibegemm.kernels.patches.foreign_stores import as_call, is_moved, plain_stores
 from vibegemm.kernels.patches.variant import Variant, variant_of
 from vibegemm.kernels.specs import Spec
 
-_NARROW = r"(?:__half|half|__nv_bfloat16|nv_bfloat16)"
-_CONVERSION = re.compile(
-    rf"^(?:__float2(?:half|bfloat16)(?:_rn)?|static_cast<{_NARROW}>|\(?{_NARROW}\b\)?)\s*"
-)
-_ROW_AND_COLUMN = re.compile(r"([^+?]+?|\([^?]+\)) \* \w+ \+ ([^*?]+)")
 _PLAIN_TYPES = {"i64": "long long", "u32": "unsigned"}
 
 
@@ -31,16 +27,19 @@ class ScalarPatch:
 def scalar_patch(source: str, plain: Spec, spec: Spec, architecture: Architecture) -> ScalarPatch | None:
     """None if the variant needs another product than the kernel's, or the epilogue is in no kernel."""
     variant = variant_of(spec, Config())
-    site = _site(source, plain)
+    site = _site(source)
     if site is None or not _has_same_product(plain, variant):
         return None
-    epilogue, start, kernel, pointer = site
+    epilogue, start, kernel, names = site
+    output = plain.outputs[0]
+    pointer = next((name for name, argument in names.items() if argument == output), output)
+    pitches = [name for name, argument in names.items() if argument in (plain.core.n, f"{output}.pitch")]
     naive = render(Config(), spec, architecture)
     parts = {region.name: region.text for region in find_regions(naive)}
     fused, writes = variant.code(Config())
     parameters = dict(zip(fused.signature.parameters, fused.signature.arguments, strict=True))
 
-    store = re.compile(rf"\b{pointer}\[(?P<index>[^;=]+)\]\s*=(?!=)\s*(?P<value>[^;]+);")
+    store = plain_stores(pointer)
     stores_plainly = store.search(epilogue.text) is not None
     keeps_store = not stores_plainly and _is_elementwise(plain, variant)
     body = parts["epilogue"]
@@ -52,16 +51,21 @@ def scalar_patch(source: str, plain: Spec, spec: Spec, architecture: Architectur
     function = f"{'float value' if keeps_store else 'void store'}({head}) {{\n{body}\n}}"
     sizes = {"int fused_M": str(variant.program.m), "int fused_N": str(variant.program.n)}
     passed = ", ".join(each.split()[-1] for each in sizes | parameters)
-    declared = (re.sub("^(i64|u32)", lambda word: _PLAIN_TYPES[word[0]], each) for each in sizes | parameters)
+    added, offset = sizes | parameters, None
+    if stores_plainly and is_moved(pointer, source[kernel.end() : start + len(epilogue.text)]):
+        added["void* fused_origin"] = spec.outputs[0]
+        offset = f"{pointer} - static_cast<decltype({pointer} + 0)>(fused_origin)"
+    declared = (re.sub("^(i64|u32)", lambda word: _PLAIN_TYPES[word[0]], each) for each in added)
+    header = patched_header(
+        source, kernel["name"], [*added.values()], plain, variant, naive, keeps_store=keeps_store
+    )
+    calls = store.sub(lambda found: as_call(found, pitches, offset, passed), epilogue.text)
     opening = _start_of_definition(source, kernel.start())
     edits = [
-        (
-            *header_span(source),
-            patched_header(source, kernel["name"], [*(sizes | parameters).values()], plain, variant, naive),
-        ),
+        (*header_span(source), header),
         (opening, opening, _helpers(naive, parts["helpers"], function)),
         (kernel.end("parameters"), kernel.end("parameters"), "".join(f",\n    {each}" for each in declared)),
-        (start, start + len(epilogue.text), store.sub(lambda found: _call(found, passed), epilogue.text)),
+        (start, start + len(epilogue.text), calls),
         (len(source), len(source), _in_namespace(parts["appended_kernels"])),
     ]
     for begin, end, text in sorted(edits, reverse=True):
@@ -83,8 +87,8 @@ def _in_namespace(code: str) -> str:
     return f"\nnamespace fused {{\n{code}\n}}  // namespace fused\n\n" if code.strip() else ""
 
 
-def _site(source: str, plain: Spec) -> tuple[Region, int, re.Match[str], str] | None:
-    """The epilogue, its offset, the kernel that it is in, and that kernel's name for the output."""
+def _site(source: str) -> tuple[Region, int, re.Match[str], dict[str, object]] | None:
+    """The epilogue, its offset, the kernel that it is in, and the argument of each of its parameters."""
     epilogue = {region.name: region for region in find_regions(source)}.get("epilogue")
     if epilogue is None:
         return None
@@ -92,9 +96,10 @@ def _site(source: str, plain: Spec) -> tuple[Region, int, re.Match[str], str] | 
     tables = {table.name: table for table in parse_header(source).kernel}
     for kernel in list(KERNEL.finditer(source, 0, start))[-1:]:
         if kernel["name"] in tables and "\n}" not in source[kernel.end() : start]:
-            names = re.findall(r"(\w+)\s*(?:,|$)", re.sub(r"//.*", "", kernel["parameters"]).strip())
-            pointers = dict(zip(tables[kernel["name"]].args, names, strict=False))
-            return epilogue, start, kernel, pointers.get(plain.outputs[0], plain.outputs[0])
+            names = re.findall(
+                r"(\w+)\s*(?:,|$)", re.sub(r"//.*|/\*.*?\*/", "", kernel["parameters"]).strip()
+            )
+            return epilogue, start, kernel, dict(zip(names, tables[kernel["name"]].args, strict=False))
     return None
 
 
@@ -119,11 +124,3 @@ def _is_elementwise(plain: Spec, variant: Variant) -> bool:
     """Whether its one output takes the place of the plain product's."""
     first, *others = variant.stores
     return not others and first.is_matrix and first.buffer.dtype.name == plain.tensors[plain.outputs[0]].dtype
-
-
-def _call(store: re.Match[str], passed: str) -> str:
-    """In place of `output[index] = conversion(sum);`."""
-    total, index = _CONVERSION.sub("", store["value"]), store["index"]
-    split = _ROW_AND_COLUMN.fullmatch(index)
-    row, column = split.groups() if split else (f"({index}) / fused_N", f"({index}) % fused_N")
-    return f"fused::store({total}, {row}, {column}, {passed});"

@@ -14,7 +14,14 @@ Table = dict[str, Any]
 
 
 def patched_header(
-    source: str, kernel: str, arguments: Sequence[str], plain: Spec, variant: Variant, naive: str
+    source: str,
+    kernel: str,
+    arguments: Sequence[str],
+    plain: Spec,
+    variant: Variant,
+    naive: str,
+    *,
+    keeps_store: bool,
 ) -> str:
     """In the variant's names, with more `arguments` for `kernel`, and with what the `naive` form adds."""
     old, program = plain.core, variant.program
@@ -25,6 +32,9 @@ def patched_header(
         # A map takes its tensor's shape unless it states one, and the variant's may have more axes.
         if table["tensor"] in plain.tensors and len(program.spec.tensors[names[table["tensor"]]].shape) != 2:
             table.setdefault("shape", list(plain.tensors[table["tensor"]].stored_shape))
+    for table in () if keeps_store else header["kernel"]:
+        # The output's index now only tells a row and a column. The variant's may have another width.
+        table["args"] = [old.n if each == f"{old.output}.pitch" else each for each in table["args"]]
     header = _renamed(header, names)
     for table in header["kernel"]:
         if table["name"] == kernel:

@@ -7,24 +7,9 @@ from vibegemm.kernels.candidate.regions import Region, find_regions
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.layout import Layout, TiledLayout
 from vibegemm.kernels.patches.groups import ACCUMULATION, EPILOGUE, MOVEMENT, Group
+from vibegemm.kernels.patches.scope import variables_in_scope
 
-_MAX_LIVE_VALUES = 14
-_ALWAYS_OF_USE = ("M", "N", "K", "row", "column")
-_DECLARED = re.compile(r"(?:[\w>\]][\s*&]+|,\s*)([A-Za-z_]\w*)\s*(?=[=;,\[({)])")
-_STATEMENT_WORDS = {
-    "if",
-    "for",
-    "while",
-    "return",
-    "asm",
-    "volatile",
-    "sizeof",
-    "void",
-    "int",
-    "float",
-    "true",
-    "false",
-}
+_MAX_LIVE_VALUES = 24
 
 
 @dataclass(frozen=True)
@@ -35,7 +20,7 @@ class InsertionPoint:
     last_line: int
     reason: str
     live_values: tuple[str, ...]
-    """The variables that reach the region, each with the line that declares it."""
+    """The variables in scope at the region, each with the line that declares it."""
     ownership: str
     """Which thread holds which element."""
     invariants: tuple[str, ...]
@@ -62,17 +47,11 @@ def insertion_points(group: Group, source: str, layout: Layout | None) -> list[I
 
 
 def _live_values(source: str, region: Region) -> tuple[str, ...]:
-    """What the region uses of the names that its function declares before it."""
-    lines = [line.partition("//")[0] for line in source.split("\n")[: region.first_line - 1]]
-    starts = (index for index, line in enumerate(lines) if re.search("__global__|__device__", line))
-    start = max(starts, default=0)
-    wanted = {*re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub("//.*", "", region.text)), *_ALWAYS_OF_USE}
-    declared: dict[str, str] = {}
-    for number, line in enumerate(lines[start:], start + 1):
-        for name in _DECLARED.findall(line):
-            if name in wanted - _STATEMENT_WORDS:
-                declared.setdefault(name, f"{name} (line {number})")
-    return tuple(declared.values())[-_MAX_LIVE_VALUES:]
+    """Of a long list, first those that the region uses, then the latest."""
+    declared = variables_in_scope("\n".join(source.split("\n")[: region.first_line - 1]))
+    used = set(re.findall(r"(?<![.\w])[A-Za-z_]\w*", re.sub("//.*", "", region.text))) | {"M", "N", "K"}
+    shown = sorted(declared, key=lambda name: name in used)[-_MAX_LIVE_VALUES:]
+    return tuple(f"{name} (line {line})" for name, line in declared.items() if name in shown)
 
 
 def _ownership(region: Region, layout: Layout | None) -> str:

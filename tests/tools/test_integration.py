@@ -11,6 +11,7 @@ from vibegemm.kernels.candidate.regions import apply_diff, find_regions, make_di
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.render import render
+from vibegemm.kernels.patches.scope import variables_in_scope
 from vibegemm.kernels.specs import load_spec, parse_shape
 from vibegemm.sandbox.reports import CheckReport
 from vibegemm.tools.runs.entries import Goal, Limits, Started
@@ -154,13 +155,73 @@ def test_an_edited_backbone_keeps_its_edits_and_its_tuning(scripted):
     assert_right(run_id, "head")
 
 
-def test_an_edited_epilogue_gets_the_patch_as_a_diff(scripted):
-    run_id = family_run(
-        lambda source: source.replace("(acc[f][i], acc[f][i + 1])", "(acc[f][i], acc[f][1 + i])")
-    )
+def _with_own_epilogue(source):
+    return source.replace("(acc[f][i], acc[f][i + 1])", "(acc[f][i], acc[f][1 + i])")
+
+
+def test_an_edited_epilogue_stays_and_gets_the_work_as_a_function(scripted):
+    run_id = family_run(_with_own_epilogue)
     located = call("localize_patch", run_id=run_id, variant="bias_gelu")
-    assert located["proposal"] is None and "gelu_tanh" in located["diff"]
+    assert located["proposal"] is None and "fused::value(" in located["next"]
+    assert "D.alignment >= 16" in located["constraints"]
+    column = "column + i / 4 * 8 + threadIdx.x % 4 * 2"
+    first, second = (
+        f"fused::value(acc[f][{at} + i], 0, {column} + {at}, fused_M, fused_N, in_bias)" for at in (0, 1)
+    )
+    patched = text(run_id, located["example"]).replace("(acc[f][i], acc[f][1 + i])", f"({first}, {second})")
+    assert commit(run_id, source=patched)["committed"]
+    assert_right(run_id, "head")
+
+
+def test_an_edited_epilogue_gets_a_patch_of_several_groups_as_a_diff(scripted):
+    run_id = family_run(_with_own_epilogue)
+    located = call("localize_patch", run_id=run_id, variant="swiglu")
+    assert located["proposal"] is None and "apply_silu" in located["diff"]
     assert commit(run_id, proposal=located["example"])["committed"]
+
+
+@pytest.mark.parametrize(
+    ("before", "index", "variant"),
+    [
+        ("out += blockIdx.y * 32 * cols + blockIdx.x * 32;", "threadIdx.x+y % 32*cols", "bias_gelu"),
+        (
+            "const int chunk = (y * cols + x) / 8, rest = (y * cols + x) % 8;",
+            "chunk * 8 + rest",
+            "permute_rope",
+        ),
+    ],
+)
+def test_a_foreign_index_need_not_be_row_times_width_plus_column(scripted, before, index, variant):
+    source = FOREIGN.replace("(size_t)y * cols + x", index)
+    place = "  const int x =" if "+=" in before else "    if (y < rows"
+    run_id = start([SHAPE], source=source.replace(place, f"{before}\n{place}"))
+    assert_right(run_id, call("localize_patch", run_id=run_id, variant=variant)["proposal"])
+
+
+def test_live_values_are_the_variables_in_scope():
+    source = """__device__ int other(int gone) { return gone; }
+        __global__ void __launch_bounds__(32) kernel(const float* __restrict__ in, Pair<int, int> sizes) {
+          float acc[2] = {}, *spare;  // int remark;
+          for (int i = 0; i < 2; ++i) acc[i] = in[i * 2];
+          if (in && elect_one()) { int inner = 1; }
+          if (!in) return;
+          asm volatile("{ .reg .pred p;");
+          for (int tile = 0; tile < 4; ++tile) {
+            const auto each = [&](int r) {"""
+    assert variables_in_scope(source) == {
+        "in": 2,
+        "sizes": 2,
+        "acc": 3,
+        "spare": 3,
+        "tile": 8,
+        "each": 9,
+        "r": 9,
+    }
+
+
+def test_an_operation_that_reaches_no_output_is_pointed_out(scripted):
+    slip = written({}, [("y", "gemm", "A", "B"), ("z", "relu", "y"), ("D", "tanh", "y")])
+    assert "ops[1] (z)" in call("localize_patch", run_id=start(), variant=json.dumps(slip))["next"]
 
 
 def test_each_group_is_one_link_of_the_chain(scripted):
