@@ -58,7 +58,7 @@ def microseconds(layout: MmaSyncLayout, problem: Problem, card: Card | None = No
     }
     memory = (sum(sizes.values()) + 2 * problem.batch * problem.m * problem.n) / card.memory_bytes
     compute, summing = (cycles / card.megahertz for cycles in _cycles(layout, problem, card))
-    passes = [evaluate(size, problem.values) for size in layout.extension.passes]
+    passes: list[float] = [evaluate(size, problem.values) for size in layout.extension.passes]
     passes += [2 * size for each, size in sizes.items() if each.is_copied]
     launch = card.launch / card.megahertz + (not config.dependent_launch)
     return (

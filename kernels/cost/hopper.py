@@ -127,7 +127,7 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100) -> 
     # A line crosses to L2's other half unless all its readers are on its own side.
     readers = {"a": tiles_n, "b": tiles_m}
     crossing = sum(_bytes(each, problem) * (1 - 0.5 ** readers[each.tile]) for each in layout.operands)
-    passes = [evaluate(size, problem.values) for size in extension.passes]
+    passes: list[float] = [evaluate(size, problem.values) for size in extension.passes]
     passes += [2 * _bytes(each, problem) for each in layout.operands if each.is_copied]
     launch = rates.launch + rates.late_launch * (not config.dependent_launch)
     return (

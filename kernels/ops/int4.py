@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.expressions import cdiv
-from vibegemm.kernels.ops.quantisers import as_floats
+from vibegemm.kernels.ops.quantisers import as_floats, split
 from vibegemm.kernels.specs.operations.quantised import GROUP_SIZES, NIBBLES, RUN
 from vibegemm.kernels.specs.quantised import check_group
 
@@ -31,7 +30,7 @@ class Int4Weights(NamedTuple):
     def dequantise(self, depth: int | None = None) -> Tensor:
         """The weights in FP32. `depth` is K, which is needed where it is no multiple of 32."""
         nibbles = torch.stack([self.codes & 15, self.codes >> 4], -1).flatten(1)
-        codes = nibbles.unflatten(1, (-1, RUN))[..., NIBBLES].flatten(1)[:, :depth]
+        codes = split(nibbles, RUN)[..., NIBBLES].flatten(1)[:, :depth]
         size = _group_size(codes.shape[1], len(self.groups))
         scale, zero = self.groups.float().repeat_interleave(size, 0)[: codes.shape[1]].permute(2, 1, 0)
         weights = (codes - zero) * scale
@@ -43,7 +42,7 @@ def quantise_int4(weight: Tensor, group_size: int = 128, dtype: torch.dtype | No
     check_group(group_size)
     _check_matrix("weight", weight)
     dtype, depth = _storage(weight, dtype), weight.shape[1]
-    values = pad(as_floats(weight), (0, -depth % group_size)).unflatten(1, (-1, group_size))
+    values = split(as_floats(weight), group_size)
     low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).clamp(min=0)
     # Never zero, so that zeros stay zeros.
     scale = (high / 15 - low / 15).clamp(min=torch.finfo(dtype).tiny).to(dtype)
@@ -82,8 +81,8 @@ def pack_int4(
             raise InputError(f"K = {depth} does not have {count} groups of {size}.")
         g_idx = torch.arange(depth) // size
     order, kept = _by_group(g_idx.to(codes.device), depth, count)
-    runs = pad((codes if order is None else codes[:, order]).to(torch.uint8), (0, -depth % RUN))
-    nibbles = runs.unflatten(1, (-1, RUN))[..., [NIBBLES.index(each) for each in range(RUN)]].flatten(1)
+    runs = split((codes if order is None else codes[:, order]).to(torch.uint8), RUN)
+    nibbles = runs[..., [NIBBLES.index(each) for each in range(RUN)]].flatten(1)
     dtype = _storage(scales, dtype)
     groups = torch.stack([each.detach().T[kept].to(dtype) for each in (scales, zeros)], -1)
     return Int4Weights((nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous(), groups.contiguous(), order)

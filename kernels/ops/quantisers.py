@@ -25,9 +25,7 @@ def quantise_blocks(x: Tensor, rows: int = 1) -> tuple[Tensor, Tensor]:
         raise InputError(f"A block has 1 row, or {BLOCK} rows of a matrix, not {rows} of {list(x.shape)}.")
     values = as_floats(x).unsqueeze(0).flatten(0, -2)
     height, depth = values.shape
-    blocks = (
-        pad(values, (0, -depth % BLOCK, 0, -height % rows)).unflatten(1, (-1, BLOCK)).unflatten(0, (-1, rows))
-    )
+    blocks = torch.unflatten(split(pad(values, (0, 0, 0, -height % rows)), BLOCK), 0, (-1, rows))
     scale = _scale(blocks, (1, 3), torch.float8_e4m3fn)
     scaled = (blocks / scale).flatten(2).flatten(0, 1)[:height, :depth]
     codes, scale = _codes(scaled, torch.float8_e4m3fn).reshape(x.shape).contiguous(), scale[:, 0, :, 0]
@@ -43,6 +41,11 @@ def as_floats(x: Tensor) -> Tensor:
             f"Only rows of floats can be quantised, not {x.dtype} with the shape {list(x.shape)}."
         )
     return x.detach().float()
+
+
+def split(matrix: Tensor, size: int) -> Tensor:
+    """Each row in pieces of this size, the last of them filled up with zeros."""
+    return torch.unflatten(pad(matrix, (0, -matrix.shape[1] % size)), 1, (-1, size))
 
 
 def _scale(values: Tensor, axes: int | tuple[int, ...], dtype: torch.dtype) -> Tensor:

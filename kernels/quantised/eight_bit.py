@@ -73,12 +73,16 @@ class RowScaled(_EightBit):
 
     def extend(self, config: Config) -> Extension:
         self.check(config)
+        partials = 0
+        if self.promotes and config.mma == "mma_sync":
+            require(config.tile_k <= BLOCK, f"FP8 sums are promoted after at most {BLOCK} of K")
+            partials = config.tile_m * config.tile_n // max(32 * config.warps_m * config.warps_n, 1)
         return Extension(
             self.product,
             "quantised/templates/row_scaled.cu.j2",
             {"quantised": self},
             eight_bit=True,
-            registers=2 * cdiv(config.tile_m, 128) + 2 * cdiv(config.tile_n, 64),
+            registers=partials + 2 * cdiv(config.tile_m, 128) + 2 * cdiv(config.tile_n, 64),
         )
 
 

@@ -92,6 +92,7 @@ class FourBit(Quantised):
             stage_bytes=4 * groups * config.tile_n,
             copy_warps=int(is_hopper),
             registers=16 * (1 + config.overlap_mma) + 8 if is_hopper else 12,
+            aligned=(self.product.weights[0].name,),
             preconditions=(f"{self.groups}.alignment >= 4",),
         )
 

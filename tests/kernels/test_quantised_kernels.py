@@ -32,7 +32,7 @@ CASES = {
         "sm90a",
         "3x61x523",
     ),
-    "rowwise on Ada": (with_fast_accum(ROWWISE), AMPERE, "sm89", "35x70x208"),
+    "rowwise on Ada": (ROWWISE, AMPERE, "sm89", "35x70x208"),
     "blockwise": (
         BLOCKWISE,
         PROMOTED.apply({**LARGE, "tile_m": 128, "tile_n": 96, "cluster_m": 2}),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from vibegemm.kernels import ops
 from vibegemm.kernels.ops.layouts import torch_dtype
+from vibegemm.kernels.ops.quantisers import split
 from vibegemm.kernels.specs import Spec
 from vibegemm.sandbox.bench.workload import Row, Workload
 
@@ -39,9 +40,7 @@ def _in_both_packings(spec: Spec, dimensions: Mapping[str, int]) -> list[Tensor]
     x, weight = _normal(dimensions)
     weights = ops.quantise_int4(weight, _GROUP, dtype)
     scale, zero = weights.groups.float().unbind(-1)
-    levels = (
-        weights.dequantise(x.shape[1]).unflatten(1, (-1, _GROUP)) / scale.T[..., None] + zero.T[..., None]
-    )
+    levels = split(weights.dequantise(x.shape[1]), _GROUP) / scale.T[..., None] + zero.T[..., None]
     codes = levels.round().flatten(1).to(torch.uint8)
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], _INNER_K_TILES)
     return [x.to(dtype), *weights[:2], packed, torch.stack([scale, (8 - zero) * scale], -1).to(dtype)]
