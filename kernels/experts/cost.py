@@ -74,7 +74,7 @@ def _pass(layout: Engine, product: Pass, problem: Problem, busy: float, rates: R
     depth = cdiv(k, config.tile_k) * config.tile_k * element * (1 + columns / config.tile_n * config.on_chip)
     loaded = (config.tile_n + width) * depth
     if isinstance(layout, HopperEngine):
-        mma = config.tile_n * max(width, 32) * depth / 4096 * rates.tensor_cycle
+        mma = config.tile_n * (max(width, 32) + config.tile_m / 64) * depth / 4096 * rates.tensor_cycle
         in_flight = (layout.stages - config.overlap_mma) * (config.tile_n + width) * config.tile_k * element
         loads, memory_rate = loaded / min(rates.port, in_flight / rates.latency), rates.memory
     else:

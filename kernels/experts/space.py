@@ -43,6 +43,8 @@ def space(problem: Problem, groups: int) -> Iterator[Config]:
     panel, capability = 128 // DTYPES[problem.spec.core.dtype].size, problem.architecture.capability
     if problem.architecture.name == "sm90a":
         for rows, weights, consumers, panels in _HOPPER_TILES:
+            if rows > 2 * max(problem.m, 8):
+                continue
             tile = {"tile_m": rows, "tile_n": weights, "tile_k": panels * panel, "consumers": consumers}
             config = HOPPER.apply({**tile, "overlap_mma": rows > 64})
             yield from (config, config.apply({"on_chip": True}))

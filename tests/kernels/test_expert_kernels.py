@@ -24,6 +24,7 @@ MMA_SYNC = AMPERE.apply({"tile_m": 32, "tile_n": 64, "stages": 3, "overlap_mma":
 
 CASES = {
     "grouped": (GROUPED, WIDE, "sm90a", "M300 N264 K328 E5"),
+    "pairs of blocks": (MOE, WIDE.apply({"tile_m": 48, "cluster_m": 2}), "sm90a", "t90 top2 i72 h264 e5"),
     "many groups": (GROUPED, NARROW.apply({"tile_n": 64}), "sm90a", "M330 N33 K72 E70"),
     "grouped on mma.sync": (GROUPED, MMA_SYNC, "sm80", "M650 N65 K72 E2"),
     "two launches": (MOE, WIDE, "sm90a", "t70 top3 i136 h264 e4"),

@@ -1,9 +1,11 @@
 """`grouped_silu`, `moe` and `moe_int8` against loops over the experts in float64."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -142,6 +144,14 @@ def test_bad_input_is_named(position, change, message):
 def test_tracing_needs_no_values():
     traced = torch.compile(lambda *inputs: ops.moe(*inputs) + 1, fullgraph=True, backend="eager")
     assert traced(*layer("meta", 6, 67, 32, 4, 2)).shape == (6, 67)
+
+
+def test_the_example_matches_a_hugging_face_block(place):
+    transformers = pytest.importorskip("transformers", minversion="5")
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "qwen3_moe.py"))
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2}
+    block = example["random_block"](transformers.Qwen3MoeConfig(**sizes), place)
+    assert 0 < example["difference"](block, normal(place, 2, 3, 64)) < example["TOLERANCE"]
 
 
 @pytest.mark.gpu
