@@ -38,7 +38,8 @@ FACETS: dict[str, object] = {
     "workload": Workload,
     "shape": ShapeKind,
     **dict.fromkeys(
-        ("ragged", "transposed", "fused", "activation", "gated", "row_reduction", "rotary"), bool
+        ("ragged", "transposed", "fused", "activation", "gated", "row_reduction", "rotary", "scaled_along_k"),
+        bool,
     ),
 }
 """Each facet's type."""
@@ -84,22 +85,26 @@ def facts(problem: "Problem") -> Mapping[str, Value]:
     operations = [step.operation for step in spec.steps]
     kinds = [operation.kind for operation in operations]
     operands = [spec.tensors[name] for name in spec.inputs[:2]]
-    a_type = b_type = spec.core.dtype if spec.has_core else operands[0].dtype
+    a_type = spec.core.dtype if spec.has_core else operands[0].dtype
+    names = {operation.name for operation in operations}
     workloads: dict[Workload, bool] = {
+        "grouped": not names.isdisjoint(("grouped_gemm", "routed_gemm")),
+        "mixed_input": "int4_gemm" in names,
         "convolution": not spec.has_core,
         "batched": problem.batch > 1,
     }
     return {
         "a_type": a_type,
-        "b_type": b_type,
+        "b_type": "uint4" if workloads["mixed_input"] else a_type,
         "d_type": spec.tensors[spec.outputs[0]].dtype,
         "workload": next((name for name, holds in workloads.items() if holds), "dense"),
         "shape": shape_kind(problem),
         "ragged": bool(problem.m % 128 or problem.n % 128),
         "transposed": any(operand.layout == "column" for operand in operands),
         "fused": spec.has_core and not spec.core.is_plain,
-        "activation": any(operation.name in _ACTIVATIONS for operation in operations),
+        "activation": not names.isdisjoint(_ACTIVATIONS),
         "gated": kinds.count("product") > 1,
         "row_reduction": "reduction" in kinds or "composite" in kinds,
         "rotary": "rotation" in kinds,
+        "scaled_along_k": not names.isdisjoint(("block_scaled_gemm", "int4_gemm")),
     }

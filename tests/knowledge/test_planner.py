@@ -222,3 +222,10 @@ def test_the_ranking_trial_tells_a_right_model_from_a_wrong_one(monkeypatch):
 def test_sampled_proposals_compile_and_pass(architecture):
     sampled = proposals.sample(ARCHITECTURES[architecture], 2, seed=1)
     assert [report.verdict for _, report in proposals.judge_all(judge(), sampled)] == ["passed"] * 2
+
+
+@pytest.mark.parametrize(("name", "strategy"), [("moe", "gather-rows"), ("w4a16", "register-operand")])
+def test_a_workloads_own_strategies_are_offered_to_it(name, strategy):
+    spec = load_spec(name)
+    problem = Problem.of(spec, ARCHITECTURES["sm90a"], spec.shapes[0])
+    assert strategy in [step.record.id for step in remaining_steps([problem], History(Config()))]

@@ -36,6 +36,13 @@ def verdict(pair):
         ("unaligned operands", "repack"),
         ("how do I hide the epilogue behind the mainloop?", "pingpong"),
         ("wave quantisation", "wave-filling-width"),
+        ("warp specialization", "cooperative"),
+        ("SplitK", "split-k"),
+        ("persistant kernel", "persistent"),
+        ("threadblock swizzle", "banded-order"),
+        ("rms_norm", "fused-row-reduction"),
+        ("why is my kernel slow for small batch sizes", "swap-operands"),
+        ("wgmma m64n256k16 bf16", "wgmma-m64n256k16-bf16-bf16-fp32"),
     ],
 )
 def test_search_puts_the_right_strategy_in_the_top_three(text, strategy):
