@@ -10,18 +10,19 @@ from vibegemm.kernels.specs.sizes import Size, dimensions_of, show
 
 _MAX_LENGTH = 200
 _NAMED = re.compile(r"([A-Za-z]\w*?)\s*[=:]?\s*(-?\d+)(?:[\s,;]+|$)")
+_SIDES = re.compile(r"(?<![^\s,;])(\d+)[xX×](\d+)[xX×](\d+)(?![^\s,;])")
 
 
 def parse_shape(spec: Spec, text: str) -> dict[str, int]:
-    """Read `4096x4096x4096`, `M=16,N=64,K=64` or `b2 s4096 h32 k4096`."""
+    """Read `4096x4096x4096`, `M=16,N=64,K=64`, `b2 s4096 h32 k4096` or `e64 512x1536x2048`."""
     written = text.strip().strip("()[]")
     try:
         if len(written) > _MAX_LENGTH:
             raise InputError(f"It is longer than {_MAX_LENGTH} characters.")
         if re.fullmatch(r"-?\d+(\s*[xX×*,\s]\s*-?\d+)*", " ".join(written.split())):
             found = _positional(spec, [int(size) for size in re.findall(r"-?\d+", written)])
-        elif written and not _NAMED.sub("", written):
-            found = _named(spec, _NAMED.findall(written))
+        elif written and not _NAMED.sub("", named := _SIDES.sub(r"M\1 N\2 K\3", written)):
+            found = _named(spec, _NAMED.findall(named))
         else:
             raise InputError("It is neither a list of sizes nor of names with sizes.")
         spec.check_shape(found)

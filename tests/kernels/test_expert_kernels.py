@@ -1,7 +1,5 @@
 """The kernels of grouped products before the judge, in each of their forms."""
 
-import re
-
 import pytest
 
 from vibegemm.kernels.architectures import ARCHITECTURES
@@ -14,7 +12,6 @@ from vibegemm.kernels.family.render import render
 from vibegemm.kernels.runtime.compiler import compile_cached
 from vibegemm.kernels.specs import load_spec, parse_shape
 from vibegemm.kernels.specs.experts import gate_only, with_activation
-from vibegemm.sandbox.judge import Task, judge
 
 GROUPED, MOE, INT8 = map(load_spec, ("grouped_silu", "moe", "moe_int8"))
 WIDE = HOPPER.apply({"tile_m": 80, "tile_n": 256, "consumers": 2, "overlap_mma": True})
@@ -43,27 +40,6 @@ CASES = {
     "naive int8": (INT8, Config(), "sm80", "t9 top3 i13 h21 e4"),
     "naive grouped": (GROUPED, Config(), "sm80", "M40 N33 K20 E5"),
 }
-
-
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def check(request, monkeypatch):
-    if request.param == "cpu":
-        monkeypatch.setenv("VIBEGEMM_EXECUTOR", "cpu")
-
-    def checked(name, old="", new=""):
-        spec, config, target, shape = CASES[name]
-        source = render(config, spec, ARCHITECTURES[target])
-        assert old in source
-        if request.param == "cpu":
-            # Without preconditions, only the case's own shape is checked.
-            source = re.sub(r"// preconditions = .*\n", "", source)
-        architecture = ARCHITECTURES[target if request.param == "cpu" else "sm90a"]
-        task = Task(spec, architecture, (parse_shape(spec, shape),))
-        report = judge().check(task, source.replace(old, new))
-        assert report.checked_on == request.param
-        return report
-
-    return checked
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -78,7 +78,7 @@ def _touched(spec: Spec, dimensions: Mapping[str, int]) -> int:
 WORKLOADS = (
     Workload(
         "grouped_silu",
-        (Row("E64 M16384 N1536 K2048", 1.35), Row("E64 M512 N1536 K2048", 1.0)),
+        (Row("e64 16384x1536x2048", 1.35), Row("e64 512x1536x2048", 1.0)),
         ops.grouped_silu,
         _grouped_silu,
         inputs=_inputs,

@@ -14,6 +14,7 @@ from torch.nn.functional import gelu, silu
 
 from vibegemm.kernels import ops
 from vibegemm.kernels.errors import InputError
+from vibegemm.kernels.specs import parse_shape
 
 
 def assert_close(result, exact, tolerance=2**-6):
@@ -66,6 +67,10 @@ def test_a_strided_output_and_offsets_out_of_range(place):
     assert_close(whole[1:21, 3:27], grouped(a, b, [5, 6, 9]))
     whole[1:21, 3:27] = 7
     assert (whole == 7).all()
+
+
+def test_a_shape_may_name_the_groups_beside_its_sides():
+    assert parse_shape(ops.grouped_silu.spec, "e6 30x33x40") == {"M": 30, "N": 33, "K": 40, "E": 6}
 
 
 def test_no_rows_and_no_depth(place):

@@ -1,0 +1,3 @@
+from support.forms import check
+
+__all__ = ["check"]
