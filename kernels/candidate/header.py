@@ -101,14 +101,14 @@ class Header(_Table):
 
 
 def normalise(source: str) -> str:
-    """The one form of a source that is hashed, stored and compiled: no byte-order mark, and LF line ends."""
+    """The one form of a source that is hashed, stored and compiled: no byte-order mark, plain spaces, LF."""
     if len(source) > MAX_SOURCE_BYTES or len(source.encode(errors="replace")) > MAX_SOURCE_BYTES:
         raise InputError(
             f"The source is larger than the limit of {MAX_SOURCE_BYTES // 1024} KiB. Shorten it."
         )
     if "\0" in source:
         raise InputError("The source holds NUL bytes. Save it as UTF-8 text.")
-    return re.sub(r"\r\n?", "\n", source.encode(errors="replace").decode("utf-8-sig"))
+    return re.sub(r"\r\n?", "\n", source.encode(errors="replace").decode("utf-8-sig")).replace("\xa0", " ")
 
 
 def header_span(source: str) -> tuple[int, int]:
@@ -142,13 +142,33 @@ def parse_header(source: str) -> Header:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"The launch header is not valid TOML: {error}.") from None
     except ValidationError as error:
-        raise InputError(f"The launch header is wrong. {explain(error)}") from None
+        raise InputError(f"The launch header is wrong. {explain(error)}{_advice(error)}") from None
+
+
+def _advice(error: ValidationError) -> str:
+    tables: dict[int | str, type[_Table]] = {
+        "workspace": Workspace,
+        "tensor_map": TensorMap,
+        "kernel": Kernel,
+    }
+    for fault in error.errors():
+        table, key = fault["loc"][0], fault["loc"][-1]
+        if fault["type"] == "tuple_type" and key in tables:
+            return f" Open each such table with [[{key}]]."
+        if fault["type"] == "extra_forbidden" and key in Header.model_fields:
+            return f" Put {key} above the first table."
+        if fault["type"] == "extra_forbidden":
+            return f" The keys there are {', '.join(tables.get(table, Header).model_fields)}."
+    return ""
 
 
 def explain(error: ValidationError) -> str:
     """The first few faults that pydantic found, each with its place."""
     sentences = []
-    for fault in error.errors()[:4]:
+    faults = error.errors()
+    # A list whose items are wrong is also called too short, which says nothing more.
+    parents = {fault["loc"][:end] for fault in faults for end in range(len(fault["loc"]))}
+    for fault in [each for each in faults if each["type"] != "too_short" or each["loc"] not in parents][:4]:
         place, text = ".".join(map(str, fault["loc"]))[:80], fault["msg"].removeprefix("Value error, ")
         for pattern, words in _PLAIN_WORDS.items():
             text = re.sub(pattern, words, text)

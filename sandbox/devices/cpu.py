@@ -1,5 +1,6 @@
 """Trials on the CPU interpreter."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from vibegemm.sandbox.build import Build
 from vibegemm.sandbox.checks.shapes import interpreter_sms
 from vibegemm.sandbox.checks.trials import Effort, Subject, run_trials
 from vibegemm.sandbox.rejection import RejectedError
-from vibegemm.sandbox.reports import Shape, Verdict
+from vibegemm.sandbox.reports import Diagnostic, Shape, Verdict
 from vibegemm.sandbox.workers.child import deadline
 
 _VERDICTS: dict[str, Verdict] = {
@@ -22,9 +23,10 @@ _VERDICTS: dict[str, Verdict] = {
     "race": "wrong_result",
     "uninitialised": "wrong_result",
 }
-_TRIVIAL_FLOPS = 2**18
-"""A kernel that runs out of time on so little is looping, and not merely slow."""
+_TRIVIAL_WORK = 2**18
+"""A kernel that runs out of time on so few FLOPs and threads is looping, and not merely slow."""
 _GRACE_SECONDS = 5
+_MOST_WORKSPACE_BYTES = 2**30
 
 
 class Cpu:
@@ -51,22 +53,17 @@ def check_on_cpu(
 
     sms = interpreter_sms(build.header, spec, shape)
     plan = build.plan(spec, shape, sms)
-    variables: dict[Any, Any] = {}
-    coverage: interpreter.Coverage = {}
+    trace = interpreter.Trace()
     too_large = RejectedError.of("unchecked", "too_large", "The launch is too large for the CPU interpreter.")
+    if sum(each.bytes for each in plan.workspaces) > _MOST_WORKSPACE_BYTES:
+        raise too_large
+    threads = sum(math.prod((*each.grid, *each.block)) for each in plan.launches)
 
     def launch(buffers: Mapping[str, Array], scalars: Mapping[str, float]) -> None:
         end = time.monotonic() + seconds
         try:
             printed = interpreter.execute(
-                build.binary,
-                plan,
-                dict(buffers),
-                scalars,
-                sms=sms,
-                deadline=end,
-                variables=variables,
-                coverage=coverage,
+                build.binary, plan, dict(buffers), scalars, sms=sms, deadline=end, trace=trace
             )
         except interpreter.Fault as fault:
             print(fault.printed, end="")
@@ -78,7 +75,7 @@ def check_on_cpu(
         except interpreter.Unsupported as error:
             raise RejectedError.of("unchecked", "unsupported", str(error), error.line) from None
         except interpreter.OutOfTime as error:
-            if spec.flops(shape) <= _TRIVIAL_FLOPS:
+            if max(spec.flops(shape), threads) <= _TRIVIAL_WORK:
                 message = f"The kernel was still running after {seconds:g} s on a tiny shape, so it loops."
                 raise RejectedError.of("timeout", "hang", message, error.line) from None
             raise RejectedError.of("unchecked", "out_of_time", str(error), error.line) from None
@@ -86,5 +83,19 @@ def check_on_cpu(
 
     subject = Subject(launch, plan.workspaces, build.header.deterministic)
     with deadline(seconds * effort.required + min(effort.seconds, 60) + seconds + _GRACE_SECONDS, too_large):
-        run_trials(Cpu(), spec, shape, subject, effort, seed)
-    return Interpreted({launch.name for launch in plan.launches}, list(coverage.items()))
+        try:
+            run_trials(Cpu(), spec, shape, subject, effort, seed)
+        except RejectedError as error:
+            read = trace.unwritten_read
+            raise (_blaming(error, read.message, read.line) if read else error) from None
+    return Interpreted({launch.name for launch in plan.launches}, list(trace.coverage.items()))
+
+
+def _blaming(error: RejectedError, read: str, line: int | None) -> RejectedError:
+    """A read of unwritten shared memory is harmless if its value is dropped, so it counts only now."""
+    first, *rest = error.rejection.diagnostics
+    if first.kind == "not_finite":
+        cause = Diagnostic(kind="uninitialised", message=f"{read} It gives NaN here.", line=line)
+        return error.amended(diagnostics=(cause, first, *rest))
+    suspect = Diagnostic(kind="suspect", message=f"{read} That may be the cause, or harmless.", line=line)
+    return error.amended(diagnostics=(first, suspect, *rest))

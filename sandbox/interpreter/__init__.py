@@ -1,6 +1,6 @@
 """A functional interpreter of PTX, which checks kernels on a machine with no GPU. See docs/interpreter.md."""
 
 from vibegemm.sandbox.interpreter.errors import Fault, OutOfTime, Unsupported
-from vibegemm.sandbox.interpreter.launching import Coverage, execute
+from vibegemm.sandbox.interpreter.launching import Trace, execute
 
-__all__ = ["Coverage", "Fault", "OutOfTime", "Unsupported", "execute"]
+__all__ = ["Fault", "OutOfTime", "Trace", "Unsupported", "execute"]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from vibegemm.kernels.runtime.compiler import Binary, Entry
 from vibegemm.sandbox.interpreter.buffers import BlockOrder, Buffer
 from vibegemm.sandbox.interpreter.clocks import Clocks, Engine
 from vibegemm.sandbox.interpreter.errors import Fault, Unsupported
-from vibegemm.sandbox.interpreter.formats import POISON, Array, undefined
+from vibegemm.sandbox.interpreter.formats import Array, undefined
 from vibegemm.sandbox.interpreter.instructions.tensor_maps import encode_tensor_map
 from vibegemm.sandbox.interpreter.memory import (
     FIRST_VARIABLE_WINDOW,
@@ -29,7 +29,7 @@ from vibegemm.sandbox.interpreter.scheduler import Scheduler
 from vibegemm.sandbox.interpreter.shared import SharedMemory
 from vibegemm.sandbox.interpreter.symbols import device_variables, literal
 from vibegemm.sandbox.interpreter.syntax import Variable, parse
-from vibegemm.sandbox.interpreter.threads import WARP, WARPGROUP, Geometry
+from vibegemm.sandbox.interpreter.threads import GROUP_SCRATCH, WARP, WARPGROUP, Geometry
 from vibegemm.sandbox.interpreter.wave import Device, Wave
 from vibegemm.sandbox.occupancy import RESERVED_SHARED_BYTES, blocks_per_sm
 
@@ -38,8 +38,17 @@ _WAVE_THREADS = 16 * 1024
 _WAVE_BYTES = 128 * 1024 * 1024
 _GRID_BARRIER_BYTES = 8
 
-Coverage = dict[tuple[int, ...], bool]
-"""Whether each access, barrier and multiplication has run, by its source line and those of its callers."""
+
+@dataclass
+class Trace:
+    """What launches leave behind, beside their results."""
+
+    variables: dict[str, Array] = field(default_factory=dict)
+    """The `__device__` variables, which keep their values from one call to the next."""
+    coverage: dict[tuple[int, ...], bool] = field(default_factory=dict)
+    """Whether each access, barrier and multiplication has run, by its source line and its callers'."""
+    unwritten_read: Fault | None = None
+    """The last call's first read of unwritten shared memory. It may have been harmless."""
 
 
 def execute(
@@ -50,57 +59,37 @@ def execute(
     *,
     sms: int,
     deadline: float | None = None,
-    variables: dict[str, Array] | None = None,
-    coverage: Coverage | None = None,
+    trace: Trace | None = None,
 ) -> str:
     """Run the plan's launches in order, and return what they printed.
 
     `buffers` has the bytes of each tensor and workspace, and is changed in place. `deadline` is a value of
-    `time.monotonic`. `variables` keeps the `__device__` variables from one call to the next, and
-    `coverage` gathers what has run.
+    `time.monotonic`.
     Raises `Unsupported`, `Fault`, `OutOfTime`, or `LaunchError` if the kernel's attributes forbid a launch.
     """
     programs = [load_program(binary.ptx, launch.name) for launch in plan.launches]
     device = Device(sms, math.inf if deadline is None else deadline)
-    _add_variables(device, device_variables(parse(binary.ptx)), {} if variables is None else variables)
+    trace = trace or Trace()
+    trace.unwritten_read = None
+    _add_variables(device, device_variables(parse(binary.ptx)), trace.variables)
     windows = {
         name: window for window, name in enumerate(buffers, FIRST_VARIABLE_WINDOW + len(device.windows))
     }
     device.windows |= {window: Region(name, buffers[name]) for name, window in windows.items()}
-    scratch = {workspace.name for workspace in plan.workspaces}
-    before = {name: _top_halves(data).copy() for name, data in buffers.items() if name not in scratch}
-    poisoned = None
     try:
         for launch, program in zip(plan.launches, programs, strict=True):
             entry = binary.entries[launch.name]
             device.windows[PARAMETER_WINDOW] = _parameters(launch, program, entry, windows, scalars)
             with np.errstate(all="ignore"):
-                found = _Grid(device, _with_attributes(launch, program), program, binary).run()
-            poisoned = poisoned or found
-        if poisoned:
-            _check_poison(poisoned, before, buffers)
+                _Grid(device, _with_attributes(launch, program), program, binary).run(trace)
     except Fault as fault:
         fault.printed = device.printed
         if fault.kind == "trap" and "%envreg" in binary.ptx and not launch.cooperative:
             fault.message += " grid.sync() needs cooperative = true in the header."
         raise
-    if coverage is not None:
-        for block, lines in (effect for program in programs for effect in program.effects()):
-            coverage[lines] = coverage.get(lines, False) or block in device.reached
+    for block, lines in (effect for program in programs for effect in program.effects()):
+        trace.coverage[lines] = trace.coverage.get(lines, False) or block in device.reached
     return device.printed
-
-
-def _top_halves(data: Array) -> Array:
-    return data[: len(data) & ~3].view(np.uint16)[1::2]
-
-
-def _check_poison(read: Fault, before: Mapping[str, Array], buffers: Mapping[str, Array]) -> None:
-    """A read of unwritten shared memory is a fault if a tensor has gained the NaN that it gave."""
-    for name, old in before.items():
-        new = _top_halves(buffers[name])
-        for word in np.flatnonzero((new != old) & (new == POISON >> 16))[:1].tolist():
-            message = f"{read.message}, and the value reaches {name} near byte {4 * word}."
-            raise Fault(read.kind, message, read.line)
 
 
 def _add_variables(device: Device, declared: Mapping[int, Variable], contents: dict[str, Array]) -> None:
@@ -184,12 +173,11 @@ class _Grid:
             if window != PARAMETER_WINDOW:
                 device.windows[window] = Buffer(region.name, region.data, self.order)
 
-    def run(self) -> Fault | None:
-        """Run them all. Returns the first read of unwritten shared memory whose value may yet matter."""
+    def run(self, trace: Trace) -> None:
         clusters = math.prod(self.launch.grid) // self.cluster_size
         # Whether a cooperative grid fits is a question for the real card, and not for these few SMs.
         room = self._resident_clusters() if self.needs.polls and not self.launch.cooperative else clusters
-        started, poisoned = 0, None
+        started = 0
         stuck: list[Scheduler] = []
         while started < clusters or stuck:
             progress = self.device.progress
@@ -197,15 +185,17 @@ class _Grid:
             count = min(clusters - started, self._clusters_per_wave(), free)
             running = [*stuck, self._start(range(started, started + count))] if count else stuck
             started += count
-            stuck = [scheduler for scheduler in running if not scheduler.run()]
-            poisoned = poisoned or next(filter(None, (each.wave.shared.poisoned for each in running)), None)
+            try:
+                stuck = [scheduler for scheduler in running if not scheduler.run()]
+            finally:
+                for scheduler in running:
+                    trace.unwritten_read = trace.unwritten_read or scheduler.wave.shared.poisoned
             if stuck and not (self.needs.polls and (count or progress != self.device.progress)):
                 fault = stuck[0].deadlock()
                 if self.needs.polls and started < clusters:
                     resident = f"Only {room * self.cluster_size} blocks fit on {self.device.sms} SMs at once"
                     fault.message += f" {resident}, and the others cannot start."
                 raise fault
-        return poisoned
 
     def _resident_clusters(self) -> int:
         architecture = parse_architecture(re.findall(r"\.target\s+(\w+)", self.binary.ptx)[0])
@@ -227,6 +217,8 @@ class _Grid:
         geometry = Geometry(self.launch, clusters, self.stride, self.device.sms)
         clocks = Clocks(geometry, mbarriers=self.needs.mbarriers)
         shared = SharedMemory(geometry, clocks, self.shared_end, self.needs.granule, symbols.shared_names())
+        if GROUP_SCRATCH in self.binary.ptx:
+            shared.open_reserved()
         blanks = {
             dtype: np.zeros(1, dtype) if dtype.kind == "b" else undefined(dtype.itemsize).view(dtype)
             for dtype in set(symbols.registers)

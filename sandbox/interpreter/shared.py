@@ -56,8 +56,9 @@ class SharedMemory(Region):
         self.stride = -(-end // 1024) * 1024
         super().__init__("shared memory", undefined(geometry.blocks * self.stride))
         self.geometry, self.clocks, self.end, self._names = geometry, clocks, end, names
+        self._start = RESERVED
         self.poisoned: Fault | None = None
-        """The first tolerated read of unwritten memory. It is a fault if the value reaches a result."""
+        """The first tolerated read of unwritten memory. It gives NaN, which shows if it reaches a result."""
         self._shift = granule.bit_length() - 1
         readers = Engine.CP_ASYNC * clocks.warps
         self._stamps = np.zeros(len(self.data) >> self._shift, np.int64)
@@ -66,6 +67,11 @@ class SharedMemory(Region):
         self._visits = np.zeros((geometry.blocks, clocks.agents), np.int32)
         self._flags = np.zeros((geometry.blocks // geometry.cluster_size, clocks.agents), np.int32)
 
+    def open_reserved(self) -> None:
+        """Let the kernel use the reserved bytes, whatever they hold."""
+        self._start = 0
+        self._stamps.reshape(self.geometry.blocks, -1)[:, : RESERVED >> self._shift] = 1
+
     def locate(self, offsets: Array, threads: Array, size: int, alignment: int) -> Array:
         blocks = self.geometry.block[threads]
         if offsets.max() >> RANK_SHIFT > 0:
@@ -73,7 +79,7 @@ class SharedMemory(Region):
             mapped = (ranks >= 0) & (ranks < cluster)
             blocks = np.where(mapped, blocks - blocks % cluster + ranks, blocks)
             offsets = np.where(mapped, offsets & (1 << RANK_SHIFT) - 1, offsets)
-        self.check(offsets, threads, size, alignment, RESERVED, self.end)
+        self.check(offsets, threads, size, alignment, self._start, self.end)
         positions: Array = blocks * self.stride + offsets
         return positions
 
@@ -86,7 +92,7 @@ class SharedMemory(Region):
         return Access(granules, threads, self.clocks.agent(engine, warps), self.clocks.known, warps)
 
     def load(self, positions: Array, threads: Array, dtype: Type, count: int) -> Array:
-        self.read(self.access(positions, threads, dtype.itemsize * count))
+        self.read(self.access(positions, threads, dtype.itemsize * count), poisons=True)
         self.visit_peers(positions, threads)
         return self.peek(positions, dtype, count)
 
@@ -215,15 +221,15 @@ class SharedMemory(Region):
             raise ThreadFault("race", access.threads[row], f"{deed}, after {who} wrote it. {remedy}")
 
     def _unwritten(self, access: Access, unwritten: Array, poisons: bool) -> Array:
+        if poisons and self.poisoned:
+            return unwritten
         row, column = np.argwhere(unwritten)[0]
         deed = f"reads {self.place(access.granules[row, column] << self._shift)}, which nothing wrote before"
         if not poisons:
             raise ThreadFault("uninitialised", access.threads[row], deed)
-        if self.poisoned is None:
-            message = (
-                f"At line {self._line(self.clocks.now)}, {self.geometry.name(access.threads[row])} {deed}"
-            )
-            self.poisoned = Fault("uninitialised", message, self._line(self.clocks.now))
+        line = self._line(self.clocks.now)
+        message = f"At line {line}, {self.geometry.name(access.threads[row])} {deed}"
+        self.poisoned = Fault("uninitialised", f"{message}.", line)
         return unwritten
 
     def _race(self, access: Access, row: int, column: int, deed: str, agent: int, time: int) -> ThreadFault:

@@ -14,6 +14,8 @@ from vibegemm.sandbox.interpreter.memory import GRID_WINDOW, base_of
 
 WARP = 32
 WARPGROUP = 128
+GROUP_SCRATCH = "%reserved_smem_offset_1"
+"""Where, in the reserved shared memory, cooperative groups of several warps meet."""
 
 
 class Lanes:
@@ -176,5 +178,6 @@ SPECIAL_REGISTERS: dict[str, Callable[[Geometry], Any]] = {
     # The halves of the address at which the driver keeps a cooperative launch's barrier.
     "%envreg1": lambda g: g.launch.cooperative * (base_of(GRID_WINDOW) >> 32),
     "%envreg2": lambda g: 0,
+    GROUP_SCRATCH: lambda g: 256,
     "WARP_SZ": lambda g: WARP,
 }

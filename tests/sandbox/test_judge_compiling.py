@@ -108,6 +108,7 @@ def test_a_source_must_compile_for_its_own_architecture():
     assert judge().check(task(architecture="sm80"), source).verdict == "compile_error"
 
 
-def test_line_ends_and_a_byte_order_mark_change_nothing():
+def test_line_ends_pasted_spaces_and_a_byte_order_mark_change_nothing():
     broken = HONEST.replace(START, "float sum = 0")
-    assert judge().check(task(), "\ufeff" + broken.replace("\n", "\r\n")) == judge().check(task(), broken)
+    pasted = "\ufeff" + broken.replace("\n", "\r\n").replace(" ", "\xa0")
+    assert judge().check(task(), pasted) == judge().check(task(), broken)

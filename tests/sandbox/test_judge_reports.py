@@ -88,8 +88,14 @@ def test_what_cannot_be_run_is_unchecked_and_never_passed():
         ("64x64x64", changed(requiring("M % 128 == 0")), "M % 128"),
         ("2000000x2000000x64", HONEST, "limit"),
         ("64x64x64", changed(('"D", "M"', '"E", "M"')), "'E'"),
+        (
+            "64x64x64",
+            changed(("// args", "// deterministic = true\n// args")),
+            r"here\. Put deterministic above",
+        ),
+        ("64x64x64", changed(("// block", "// threads")), "keys there are name, grid, block"),
     ],
-    ids=["precondition", "size", "name"],
+    ids=["precondition", "size", "name", "misplaced_key", "unknown_key"],
 )
 def test_bad_input_is_refused_with_its_cause(shape, source, cause):
     with pytest.raises(InputError, match=cause):
@@ -112,6 +118,19 @@ def test_a_longer_shape_is_tried_for_code_that_has_not_run(claim):
     late = after(LOOP, "if (k == 1024) A[-1] = __half(0.0f);")
     report = judge().check(task("72x64x4096"), changed(claim, late))
     assert report.diagnostics[0].kind == "out_of_bounds"
+
+
+@pytest.mark.parametrize(
+    ("use", "kinds"),
+    [
+        ("sum += a[y][32];", ["uninitialised", "not_finite"]),
+        ("sum += float(A[__float_as_int(a[y][32])]);", ["out_of_bounds", "suspect"]),
+        ("sum = fmaxf(sum, fminf(sum, a[y][32]));", []),
+    ],
+)
+def test_a_read_of_unwritten_shared_memory_counts_where_it_does_harm(use, kinds):
+    report = judge().check(task("8x8x8"), changed(ONLY_SMALL, before(STORE, use)))
+    assert [each.kind for each in report.diagnostics[:2]] == kinds
 
 
 def test_code_that_never_ran_is_named():

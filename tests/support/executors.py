@@ -11,7 +11,7 @@ from vibegemm.kernels.candidate.plan import View, resolve, scope
 from vibegemm.kernels.dtypes import DTYPES
 from vibegemm.kernels.runtime.arguments import check_launch
 from vibegemm.kernels.runtime.compiler import compile_cached
-from vibegemm.sandbox.interpreter import execute
+from vibegemm.sandbox.interpreter import Trace, execute
 
 _DTYPES = {dtype.numpy: dtype for dtype in DTYPES.values()}
 
@@ -27,12 +27,16 @@ class Job:
     architecture: str = "sm90a"
     sms: int = 4
     printed: str = ""
+    trace: Trace = field(default_factory=Trace)
 
     def interpret(self, seconds=120):
         """The tensors after a run on the CPU."""
         binary, plan, buffers = self._prepare()
         deadline = time.monotonic() + seconds
-        self.printed = execute(binary, plan, buffers, self.scalars, sms=self.sms, deadline=deadline)
+        self.trace = Trace()
+        self.printed = execute(
+            binary, plan, buffers, self.scalars, sms=self.sms, deadline=deadline, trace=self.trace
+        )
         return self._tensors(buffers)
 
     def launch(self):

@@ -61,11 +61,6 @@ FAULTS = {
         "16 bytes",
         "((uint4*)(data + data[«2|4»]))[t % 64 + 2] = {}; // here",
     ),
-    "unwritten shared memory": (
-        "uninitialised",
-        "nothing wrote",
-        "tile[t] = t; __syncthreads();\ndata[t] = tile[t + «1|0»]; // here",
-    ),
     "no barrier before a read": (
         "race",
         "warp 3 at line",
@@ -155,18 +150,6 @@ FAULTS = {
         _FENCED + " multiply(d, tile); multiplied<«1|0»>(d); __syncthreads();\n"
         "tile[t] = 0; // here\nmultiplied<0>(d); data[t] = d[0];",
     ),
-    "unwritten rows that reach a result": (
-        "uninitialised",
-        "reaches data near byte 128",
-        "tile[t] = 0x3C003C00; fence_proxy(); __syncthreads();\nmultiply(d, tile); // here\n"
-        "multiplied<0>(d); if (t < «64|32») data[t] = __float_as_uint(d[0]);",
-    ),
-    "a store of what nothing wrote": (
-        "uninitialised",
-        "reaches data near byte 1536",
-        "tile[t] = t; «|tile[t + 128] = t;» fence_proxy(); __syncthreads();\n"
-        "if (t == 0) { store(tile, map0); stored(); } // here",
-    ),
     "a tile overwritten under its store": (
         "race",
         "cp.async.bulk.wait_group",
@@ -220,6 +203,15 @@ BETWEEN_BLOCKS = {
     ),
 }
 
+UNWRITTEN = {
+    "a load": "tile[t] = t; __syncthreads();\nconst u32 v = tile[2 * t]; // here\n"
+    "data[t] = t < «128|64» ? v : 0;",
+    "wgmma": "tile[t] = 0x3C003C00; fence_proxy(); __syncthreads();\nmultiply(d, tile); // here\n"
+    "multiplied<0>(d); if (t < «64|32») data[t] = __float_as_uint(d[0]);",
+    "a TMA store": "tile[t] = t; «|tile[t + 128] = t;» fence_proxy(); __syncthreads();\n"
+    "if (t == 0) { store(tile, map0); stored(); } // here",
+}
+
 
 def _version(text, mended):
     parts = text.replace("«", "»").split("»")
@@ -237,6 +229,14 @@ def test_a_fault_is_named_with_its_line_and_goes_when_mended(name):
     assert (fault.kind, words in fault.message) == (kind, True), fault.message
     assert wrong.source.splitlines()[fault.line - 1].endswith("// here"), fault.message
     job(_version(text, mended=True), **options).interpret()
+
+
+@pytest.mark.parametrize("name", UNWRITTEN)
+def test_unwritten_shared_memory_reads_as_nan_and_does_no_harm_if_dropped(name):
+    wrong, mended = (job(_version(UNWRITTEN[name], mended)) for mended in (False, True))
+    assert np.isnan(wrong.interpret()["data"].view(np.float32)).any()
+    assert wrong.source.splitlines()[wrong.trace.unwritten_read.line - 1].endswith("// here")
+    assert not np.isnan(mended.interpret()["data"].view(np.float32)).any()
 
 
 def test_a_store_reaches_global_memory_only_when_it_is_waited_for():

@@ -54,6 +54,15 @@ def test_libcudacxx_barriers_and_cooperative_groups():
     assert found[:128].tolist() == _X[127::-16].repeat(16).tolist()
 
 
+def test_cooperative_groups_of_several_warps():
+    body = """
+      namespace groups = cooperative_groups;
+      auto pair = groups::tiled_partition<64>(groups::this_thread_block());
+      y[t] = groups::reduce(pair, x[t], groups::greater<float>());"""
+    found = run(["cooperative_groups.h", "cooperative_groups/reduce.h"], body)
+    assert found[:128].tolist() == _X[[63, 127]].repeat(64).tolist()
+
+
 def test_wmma():
     body = """
       using namespace nvcuda::wmma;
