@@ -47,8 +47,8 @@ class Engine(Layout):
         config, rows, groups = self.config, self.product.m, self.extension.context["groups"]
         row_tiles = f"min({rows}, {groups} + {rows} / {config.tile_m})"
         tiles = f"{row_tiles} * cdiv({product.columns}, {product.tile_columns(config.tile_n)})"
-        workers = f"min(max(1, SMS * {config.blocks_per_sm} / {config.cluster_m}), {tiles})"
-        return workers if config.cluster_m == 1 else f"{workers} * {config.cluster_m}"
+        blocks = "SMS" if config.blocks_per_sm == 1 else f"SMS * {config.blocks_per_sm}"
+        return f"min({blocks}, {tiles})" if config.cluster_m == 1 else f"2 * min(cdiv({blocks}, 2), {tiles})"
 
 
 class ScalarEngine(Engine, NaiveLayout):
@@ -174,6 +174,11 @@ class HopperEngine(Engine, TiledLayout):
     @property
     def fragment_columns(self) -> int:
         return self.config.tile_m
+
+    @property
+    def widths(self) -> range:
+        """Of wgmma, among which a tile chooses."""
+        return range(16, self.config.tile_m + 1, 16)
 
     @property
     def box_rows(self) -> int:

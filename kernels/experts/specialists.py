@@ -129,8 +129,8 @@ class Mixture(_Experts):
             sizes = Argument("int", "slices"), Argument("int", "H", "h")
             members = (*pointer(terms, "terms", "float"), weights, top, *sizes)
             return [Pass("fused", x, w13, "i", members, self.is_gated, gathers=True, then=w2)]
-        up = (*pointer(self.hidden, "hidden", "Result"), top)
-        down = (*pointer(terms, "terms", "Result"), weights)
+        up: tuple[Argument, ...] = (*pointer(self.hidden, "hidden", "Result"), top)
+        down: tuple[Argument, ...] = (*pointer(terms, "terms", "Result"), weights)
         if self.is_int8:
             scales = map(self.argument, ("x_scale", "w13_scale", "smooth_scale"))
             up = (*pointer(self.smoothed, "hidden", "float"), top, *scales)

@@ -46,7 +46,7 @@ def _inputs(spec: Spec, dimensions: Mapping[str, int]) -> list[Tensor]:
         tensor = torch.from_numpy(values.astype(np.float64)).cuda().to(torch_dtype(spec.tensors[name].dtype))
         if isinstance(made, Palette):
             palette, tensor = tensor, tensor.new_empty(spec.shape_of(name, dimensions))
-            for part in tensor.view(-1).split(2**26):
+            for part in torch.split(tensor.view(-1), 2**26):
                 part.copy_(palette[torch.randint(len(palette), part.shape, device="cuda", dtype=torch.int32)])
         inputs.append(tensor)
     return inputs
@@ -62,7 +62,7 @@ def _int8_inputs(spec: Spec, dimensions: Mapping[str, int]) -> list[Tensor]:
 
 
 def _int8(*inputs: Tensor) -> Tensor:
-    return ops.moe_int8(*inputs[:-3], dtype=inputs[-1].dtype)  # type: ignore[call-arg]
+    return ops.moe_int8(*inputs[:-3], dtype=inputs[-1].dtype)
 
 
 def _sixteen_bit(*inputs: Tensor) -> Tensor:
