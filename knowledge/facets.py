@@ -84,12 +84,13 @@ def facts(problem: "Problem") -> Mapping[str, Value]:
     spec = problem.spec
     operations = [step.operation for step in spec.steps]
     kinds = [operation.kind for operation in operations]
-    operands = [spec.tensors[name] for name in spec.inputs[:2]]
+    names = (spec.core.a, spec.core.b) if spec.has_core else spec.inputs[:2]
+    operands = [spec.tensors[name] for name in names if name in spec.inputs]
     a_type = spec.core.dtype if spec.has_core else operands[0].dtype
-    names = {operation.name for operation in operations}
+    used = {operation.name for operation in operations}
     workloads: dict[Workload, bool] = {
-        "grouped": not names.isdisjoint(("grouped_gemm", "routed_gemm")),
-        "mixed_input": "int4_gemm" in names,
+        "grouped": not used.isdisjoint(("grouped_gemm", "routed_gemm")),
+        "mixed_input": "int4_gemm" in used,
         "convolution": not spec.has_core,
         "batched": problem.batch > 1,
     }
@@ -102,9 +103,9 @@ def facts(problem: "Problem") -> Mapping[str, Value]:
         "ragged": bool(problem.m % 128 or problem.n % 128),
         "transposed": any(operand.layout == "column" for operand in operands),
         "fused": spec.has_core and not spec.core.is_plain,
-        "activation": not names.isdisjoint(_ACTIVATIONS),
+        "activation": not used.isdisjoint(_ACTIVATIONS),
         "gated": kinds.count("product") > 1,
         "row_reduction": "reduction" in kinds or "composite" in kinds,
         "rotary": "rotation" in kinds,
-        "scaled_along_k": not names.isdisjoint(("block_scaled_gemm", "int4_gemm")),
+        "scaled_along_k": not used.isdisjoint(("block_scaled_gemm", "int4_gemm")),
     }

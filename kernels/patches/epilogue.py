@@ -114,6 +114,8 @@ class Epilogue(Emitter):
             return f"sum_of({self.program.sums.index(name)}, r, c)"
         if name in self._fusion.row_reductions:
             return f"{self._reduction(name).name}[r]"
+        if name in self._fusion.spans and self.program.steps[name].operation.kind == "reduction":
+            return f"{self._reduction(name).name}(r, c)"
         if name not in self._readable:
             return None
         if (name, position) not in self.loads:
@@ -127,7 +129,9 @@ class Epilogue(Emitter):
         if name not in self._reductions:
             step = self.program.steps[name]
             term = self.function_of(step.names[0])
-            self._reductions[name] = Reduction(self.signature.fresh("row", name), term, step, "N")
+            span = self._fusion.spans.get(name, 0)
+            variable = self.signature.fresh("span" if span else "row", name)
+            self._reductions[name] = Reduction(variable, term, step, str(span or "N"), span)
             self.stages.append(self._reductions[name])
         return self._reductions[name]
 

@@ -17,7 +17,9 @@ class Reach:
     rows: bool = False
     """Whether it can reduce a whole row."""
     pair_spans: frozenset[int] = frozenset()
-    """The widths within which a thread holds both elements of a RoPE pair: 2 for adjacent ones."""
+    """The widths within which a thread holds both elements of a RoPE pair: 2 for adjacent ones.
+
+    Any but 2 lies within four lanes, which can therefore reduce it."""
     windows: bool = False
     """Whether the mainloop can read some of a tensor's rows in place."""
     folded: int = 0
@@ -40,6 +42,8 @@ class Fusion:
         """The values that the epilogue computes from the sums, and where its element (m, n) lies in each."""
         self.deferred: dict[str, str] = {}
         """The values that follow the product and are left to a later kernel, each with the reason."""
+        self.spans: dict[str, int] = {}
+        """The values with one element for each span of the product's columns, such as a head's norm."""
         for name, step in program.steps.items():
             if name in program.sums:
                 self.positions[name] = indices.reshape(*program.origin, program.shape(name))
@@ -51,6 +55,17 @@ class Fusion:
                     self.deferred[name] = found
                 else:
                     self.positions[name] = found
+                    if (span := self._span(step)) > 1:
+                        self.spans[name] = span
+
+    def _span(self, step: Step) -> int:
+        """How many of the product's columns share an element of a step's result. 1 too if all do."""
+        if "n" not in indices.reads(self.positions[step.output]):
+            return 1
+        if step.operation.kind == "reduction":
+            return int(self.program.shape(step.names[0])[step.attributes["axis"]])
+        held = (name for name in step.names if "n" in indices.reads(self.positions.get(name, ())))
+        return min(self.spans.get(name, 1) for name in held)
 
     def _follow(self, step: Step) -> Position | str:
         """The position in a step's result, or why the epilogue cannot compute it."""
@@ -68,9 +83,12 @@ class Fusion:
             case "reduction", _:
                 position = self.positions[first]
                 axis = given["axis"] % len(position)
-                if position[axis] != COLUMN:
+                if not position[axis].counts("n"):
                     return f"{step.operation.name} does not run along the product's rows"
-                if not reach.rows:
+                if position[axis] != COLUMN:
+                    if reach.folded or program.shape(first)[axis] not in reach.pair_spans - {2}:
+                        return f"the columns that {step.operation.name} joins are not whole within one warp"
+                elif not reach.rows:
                     return "a row's reduction needs every tile of the row, and fuse_rows is off"
                 return (*position[:axis], *[indices.ZERO] * given["keepdim"], *position[axis + 1 :])
             case "rotation", _ if not any(each in self.positions for each in step.inputs[1:]):
@@ -94,7 +112,11 @@ class Fusion:
         """Whether a value's elements follow each other as the product's do."""
         position = self.positions[name]
         whole = indices.reads(position) == indices.reads(self.positions[self.program.sums[0]])
-        return whole and position == indices.reshape(*self.program.origin, self.program.shape(name))
+        return (
+            whole
+            and name not in self.spans
+            and position == indices.reshape(*self.program.origin, self.program.shape(name))
+        )
 
     @cached_property
     def handed_on(self) -> tuple[str, ...]:
@@ -124,7 +146,9 @@ class Fusion:
     @cached_property
     def row_reductions(self) -> tuple[str, ...]:
         return tuple(
-            name for name in self.positions if self.program.steps[name].operation.kind == "reduction"
+            name
+            for name in self.positions
+            if self.program.steps[name].operation.kind == "reduction" and name not in self.spans
         )
 
     @cached_property
@@ -140,7 +164,8 @@ class Fusion:
                     {each: steps[each] for each in self.positions if each not in known}, stored
                 )
                 is_enough = all(step.output not in self.program.sums for step in rest)
-                if name in earlier and is_enough and "n" in indices.reads(self.positions[name]):
+                is_whole = "n" in indices.reads(self.positions[name]) and name not in self.spans
+                if name in earlier and is_enough and is_whole:
                     found.add(name)
                     break
         return frozenset(found)

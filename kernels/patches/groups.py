@@ -97,7 +97,7 @@ def _epilogue(variant: Variant) -> Group:
     reads = [f"{load.buffer.name}{show(load.buffer.shape)}" for load in variant.loads]
     writes = [f"{store.buffer.name}{show(store.buffer.shape)}" for store in variant.stores]
     summary = f"Fused. It writes {', '.join(writes)}" + (f" and reads {', '.join(reads)}." if reads else ".")
-    if not all(store.is_matrix or store.is_reduced for store in variant.stores):
+    if not all(store.is_matrix or store.is_reduced or store.span for store in variant.stores):
         summary += " The store is permuted: an output's rows are not the product's."
     if fusion.row_reductions:
         summary += " The blocks of a row trade partial results, so the launch is cooperative."

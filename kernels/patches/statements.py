@@ -33,6 +33,8 @@ class Reduction:
     term: Function
     step: Step
     length: str
+    span: int = 0
+    """The columns that it joins, unless they are a whole row."""
 
     @property
     def identity(self) -> str:

@@ -36,6 +36,11 @@ class Store:
         return "n" not in indices.reads(self.stored)
 
     @property
+    def span(self) -> int:
+        """The columns that share an element, as those of a group share its scale. Otherwise 0."""
+        return self.fusion.spans.get(self.value, 0)
+
+    @property
     def is_contiguous(self) -> bool:
         """Whether an even column and the next lie side by side."""
         if self.is_reduced or not self.stored[-1].counts("n"):

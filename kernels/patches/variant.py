@@ -116,7 +116,7 @@ class Variant:
         """For each output element, roughly. A value that is the same along a row costs next to nothing."""
         fusion = self.fusion
         names = (name for name in fusion.in_epilogue if "n" in indices.reads(fusion.positions[name]))
-        operations = (self.program.steps[name].operation for name in names)
+        operations = (self.program.steps[name].operation for name in names if name not in fusion.spans)
         arithmetic = sum(8 if each.slack else each.kind != "layout" for each in operations)
         dealing = 4 * sum(load.can_widen for load in self.loads)
         return arithmetic + dealing + _REDUCTION_INSTRUCTIONS * len(fusion.row_reductions)
@@ -129,10 +129,9 @@ class Variant:
         ]
         held = sum(load.buffer.dtype.size * share for load, share in tiled)
         loaded = sum(load.buffer.dtype.size * (share if share < 1 else 2) for load, share in tiled)
-        written = sum(store.buffer.dtype.size for store in self.stores if not store.is_reduced)
-        scattered = 4 * sum(
-            store.method(config) == "elements" and not store.is_reduced for store in self.stores
-        )
+        whole = [store for store in self.stores if not (store.is_reduced or store.span)]
+        written = sum(store.buffer.dtype.size for store in whole)
+        scattered = 4 * sum(store.method(config) == "elements" for store in whole)
         return (
             max(0, written - 2) + scattered + loaded * (1 if threads.can_hold(config, held * columns) else 3)
         )

@@ -101,7 +101,8 @@ def at(place: str) -> Iterator[None]:
 
 
 def make_step(op: Op, place: str) -> Step:
-    name = _SYNONYMS.get(op.op.lower(), op.op.lower())
+    word = op.op.strip().lower()
+    name = _SYNONYMS.get(word, word)
     if name in ("min", "max") and len(op.inputs) == 1:
         name = "a" + name
     with at(place):

@@ -29,7 +29,7 @@ def load_spec(id_or_json: str, dtype: str | None = None) -> Spec:
     if len(id_or_json) > MAX_SPEC_LENGTH:
         raise InputError(f"The spec is larger than the limit of {MAX_SPEC_LENGTH // 1024} KiB. Shorten it.")
     text = id_or_json.removeprefix("\ufeff").strip()
-    if not text.startswith(("{", "[")):
+    if "{" not in text and not text.startswith("["):
         name = text.lower().replace("-", "_")
         if name not in builtin_ids():
             raise InputError(

@@ -80,7 +80,10 @@ def test_a_random_graph_matches_its_reference_on_the_gpu(seed):
     ],
 )
 def test_the_judge_passes_the_chosen_kernel_on_the_gpu(name, shape):
-    spec = load_spec(name)
+    _check_chosen(load_spec(name), shape)
+
+
+def _check_chosen(spec, shape):
     dimensions = parse_shape(spec, shape)
     (config,) = shortlist(Problem.of(spec, SM90A, dimensions), 1)
     report = judge().check(Task(spec, SM90A, (dimensions,)), render(config, spec, SM90A))
@@ -113,18 +116,69 @@ def test_a_reshaped_operand_is_read_in_place():
     run_variant(spec, PERSISTENT, {"b": 2, "M": 35, "N": 72, "K": 72})
 
 
-def test_joins_choices_and_rounding_are_right_before_and_after_the_product():
-    ops = [
-        ("x", "concat", "A", "E"),
-        ("y", "gemm", "x", "B"),
-        ("above", "gt", "y", "limit"),
-        ("whole", "round", "y"),
-        ("held", "clamp", "y", -0.5, "limit"),
-        ("z", "where", "above", "whole", "held"),
-        ("D", "concat", "first", "z", {"axis": 0}),
-    ]
-    tensors = {"E": ["M", 5], "B": ["N", "K + 5"], "limit": ["N"], "first": [1, "N"], "D": ["M + 1", "N"]}
-    run_variant(Spec.of(written(tensors, ops)), HOPPER, {"M": 70, "N": 72, "K": 35})
+def _in_heads(name, width):
+    return ("heads", "reshape", name, {"shape": ["M", f"N / {width}", width]})
+
+
+MODEL_CODE = {
+    "joins_and_choices": written(
+        {"E": ["M", 8], "B": ["N", "K + 8"], "limit": ["N"], "first": [1, "N"], "D": ["M + 1", "N"]},
+        [
+            ("x", "concat", "A", "E"),
+            ("y", "gemm", "x", "B"),
+            ("above", "gt", "y", "limit"),
+            ("whole", "round", "y"),
+            ("held", "clamp", "y", -0.5, "limit"),
+            ("z", "where", "above", "whole", "held"),
+            ("D", "concat", "first", "z", {"axis": 0}),
+        ],
+    ),
+    "head_norm_and_rope": written(
+        {"gamma": [64], "cos": ["M", 1, 32], "sin": ["M", 1, 32], "D": ["M", "N / 64", 64]},
+        [GEMM, _in_heads("y", 64), ("q", "rmsnorm", "heads", "gamma"), ("D", "rope", "q", "cos", "sin")],
+    ),
+    "gate_in_scaled_groups": written(
+        {
+            "U": ["N", "K"],
+            "D": {"shape": ["M", "N"], "dtype": "e4m3"},
+            "scales": {"shape": ["M", "N / 32"], "dtype": "fp32", "layout": "column"},
+        },
+        [
+            GEMM,
+            ("up", "gemm", "A", "U"),
+            ("gated", "mul", "y", "up"),
+            _in_heads("gated", 32),
+            ("sizes", "abs", "heads"),
+            ("largest", "amax", "sizes"),
+            ("scales", "mul", "largest", 1 / 448),
+            ("codes", "div", "heads", "scales"),
+            ("D", "reshape", "codes", {"shape": ["M", "N"]}),
+        ],
+        ("D", "scales"),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "count"),
+    [
+        ("joins_and_choices", HOPPER, 3),
+        ("head_norm_and_rope", PINGPONG, 1),
+        ("head_norm_and_rope", WHOLE_HEADS, 1),
+        ("gate_in_scaled_groups", replace(PINGPONG, store="direct"), 1),
+    ],
+)
+def test_model_code_is_right_in_so_many_kernels(name, config, count):
+    spec = Spec.of(MODEL_CODE[name])
+    assert len(kernels(spec, config)) == count
+    run_variant(spec, config, {"M": 150, "N": 192, "K": 72})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODEL_CODE)
+@pytest.mark.parametrize("shape", ["2064x2304x520", "9x4096x2048"])
+def test_the_judge_passes_model_code_on_the_gpu(name, shape):
+    _check_chosen(Spec.of(MODEL_CODE[name]), shape)
 
 
 def test_what_is_not_fused_is_one_more_kernel_that_reads_one_workspace():

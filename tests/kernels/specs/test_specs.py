@@ -107,6 +107,7 @@ def test_a_fault_is_located(tensors, ops, message):
         ("gem", "Unknown spec 'gem'.*gemm"),
         ("../model", "Unknown spec"),
         ('{"a": 1,\n}', "line 2"),
+        ("// A remark.\n{}", "not valid JSON.*line 1"),
         ('{"ops": 1, "ops": 2}', "'ops' appears twice"),
         ("[" * 20000, "not valid JSON"),
         ("{" + " " * 70000, "limit of 64 KiB"),
