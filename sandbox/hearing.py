@@ -70,6 +70,7 @@ class Hearing:
                 "If the kernel needs particular sizes, state them."
             )
         self.checked_on = "cpu"
+        self._rule_out_looping(build, min(small, key=self.task.spec.flops))
         unchecked = []
         for shape in small:
             try:
@@ -138,6 +139,14 @@ class Hearing:
     def _interpret(self, build: Build, shape: Shape, effort: Effort, seconds: float) -> Done[Interpreted]:
         job = partial(check_on_cpu, self.task.spec, build, shape, effort, seconds, secrets.randbits(62))
         return self.pool.run(job)
+
+    def _rule_out_looping(self, build: Build, tiny: Shape) -> None:
+        """Only a tiny shape tells a loop from slowness. Any other fault is clearer at a larger one."""
+        try:
+            self._interpret(build, tiny, _ONE_LAUNCH, _CPU_SECONDS)
+        except RejectedError as error:
+            if error.rejection.diagnostics[0].kind == "hang":
+                raise
 
     def _record(self, shape: Shape, done: Done[Interpreted]) -> None:
         self.passed.append(shape)

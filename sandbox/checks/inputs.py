@@ -13,7 +13,7 @@ from vibegemm.kernels.expressions import evaluate
 from vibegemm.kernels.specs import Spec, Step
 from vibegemm.sandbox.checks import families
 
-Distribution = Literal["exact", "normal", "positive", "tiny", "wide"]
+Distribution = Literal["exact", "normal", "positive", "tiny", "large", "wide"]
 HostArray = np.ndarray[Any, Any]
 
 PALETTE_SIZE = 2**16
@@ -99,6 +99,8 @@ class Draw:
                 values = self.rng.random(PALETTE_SIZE)
             case "tiny":
                 scale *= 2.0 ** (-10 * reach)
+            case "large":
+                scale *= 2.0 ** (6 * bool(reach))
             case "wide":
                 values = values * self.rng.lognormal(size=PALETTE_SIZE) * 2.0 ** (6 * reach)
         limit = float(ml_dtypes.finfo(dtype.numpy).max)

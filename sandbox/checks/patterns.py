@@ -104,12 +104,12 @@ def _causes(window: _Window, operands: tuple[Array, Array] | None) -> Iterator[t
         yield (
             "imprecise",
             f"They are off by {share:.1e} of a typical value, which is more than FP32 sums and one rounding "
-            "to nearest allow. Look for 16-bit sums, inputs cast to a narrower type, or a lost term.",
+            "to nearest allow. Look for 16-bit sums, a rounding that the spec lacks, or a lost term.",
         )
     yield (
         "unrelated",
-        "They are far from the right values. Check the operands' indices, that swizzles and descriptors "
-        "agree with how the tiles were stored, and the waits before they are read.",
+        f"They are far from the right values. Check {'' if operands else 'each step of the spec, '}the "
+        "operands' indices, and that fragments, swizzles and descriptors agree with the tiles' layout.",
     )
 
 

@@ -21,7 +21,7 @@ Trial = Distribution | Literal["repeated", "nudged"]
 
 TRIALS: tuple[Trial, ...] = (
     *("exact", "normal", "repeated", "tiny", "positive", "wide"),
-    *("normal", "nudged", "repeated", "repeated"),
+    *("large", "nudged", "repeated", "repeated"),
 )
 """Most telling first, since a slow kernel gets only the first few."""
 
@@ -30,6 +30,7 @@ _INPUTS = {
     "normal": "normal random inputs",
     "positive": "inputs from 0 to 1",
     "tiny": "tiny inputs",
+    "large": "inputs 64 times the normal size",
     "wide": "large inputs of widely varying size",
     "repeated": "the same inputs as in the launch before",
     "nudged": "the inputs of the launch before, but for one element of each",

@@ -46,6 +46,18 @@ def in_fp32(spec):
     return lambda inputs, shape: spec.evaluate(np, inputs, shape)
 
 
+def test_a_softmax_must_subtract_its_maximum():
+    def softmax(shift):
+        def compute(inputs, shape):
+            logits = inputs["A"] @ inputs["B"].T + inputs["bias"]
+            powers = np.exp(logits - shift * logits.max(axis=1, keepdims=True))
+            return {"D": powers / powers.sum(axis=1, keepdims=True)}
+
+        return compute
+
+    assert [judged(load_spec("bias_softmax"), softmax(shift)) for shift in (1, 0)] == [None, "not_finite"]
+
+
 def accumulating(add, width=16):
     """A GEMM that takes `width` products at a time into its accumulator."""
 
