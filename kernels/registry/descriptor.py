@@ -13,6 +13,7 @@ from vibegemm.kernels.specs.sizes import show
 
 WORKSPACE_BYTES = 64 * 2**20
 """The most that splitting K may add to a launch's workspace."""
+_OPTIONS = ("swap", "cluster_k", "fuse_rows", "on_chip")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Descriptor:
     cache_policy: str
     splits: int
     band: int
+    options: tuple[str, ...]
+    """Those of `_OPTIONS` that are on."""
 
     @classmethod
     def of(cls, config: Config, request: Request) -> Self:
@@ -69,6 +72,7 @@ class Descriptor:
             config.cache_policy,
             config.splits,
             config.band,
+            tuple(name for name in _OPTIONS if name in config.recipe()),
         )
 
     def __str__(self) -> str:
@@ -80,7 +84,7 @@ class Descriptor:
             self.cache_policy: self.cache_policy != "default",
             "repacked": any(each.repacked for each in self.tensors),
         }
-        return ", ".join([*words, *(word for word, applies in optional.items() if applies)])
+        return ", ".join([*words, *(word for word, applies in optional.items() if applies), *self.options])
 
 
 def describe(kernel: Kernel, request: Request) -> str:

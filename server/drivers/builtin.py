@@ -9,6 +9,7 @@ from mcp import Client
 from mcp_types import TextContent
 
 from vibegemm.kernels.errors import VibeGemmError
+from vibegemm.kernels.family.extension import InfeasibleError, product_of
 from vibegemm.kernels.specs import Spec, backbone_of, format_shape
 
 Reply = dict[str, Any]
@@ -71,8 +72,7 @@ class BuiltinDriver:
         self, spec: Spec, shapes: Sequence[dict[str, int]], architecture: str | None, source: str | None
     ) -> None:
         """Get a head that computes the spec: for a variant, by way of a refined backbone."""
-        backbones = [] if source or spec.is_plain else [backbone_of(spec, shape) for shape in shapes]
-        plain = [each for each in backbones if each]
+        plain = [] if source else _backbones(spec, shapes)
         first, first_shapes = (plain[0][0], [shape for _, shape in plain]) if plain else (spec, shapes)
         self.on_activity("Checking the starting kernel")
         started = await self.call(
@@ -141,6 +141,16 @@ class BuiltinDriver:
                 await self.call("rollback", candidate=fallback)
         faults = " ".join(each["message"] for each in checked["diagnostics"][:3])
         raise VibeGemmError(f"The proposal for {variant.variant_id} gives {checked['verdict']}. {faults}")
+
+
+def _backbones(spec: Spec, shapes: Sequence[dict[str, int]]) -> list[tuple[Spec, dict[str, int]]]:
+    """The plain GEMM to refine first, at each shape. Where nothing can be fused, start_run says why."""
+    try:
+        product_of(spec)
+    except InfeasibleError:
+        return []
+    found = () if spec.is_plain else filter(None, (backbone_of(spec, shape) for shape in shapes))
+    return [(plain.revised(architectures=spec.architectures), shape) for plain, shape in found]
 
 
 def _texts(spec: Spec, shapes: Sequence[dict[str, int]]) -> list[str]:

@@ -1,7 +1,5 @@
 """The convolution kernels before the judge, in the forms that the dispatcher seldom picks for small tests."""
 
-import re
-
 import pytest
 from support.hopper import PIPELINED
 
@@ -13,7 +11,6 @@ from vibegemm.kernels.family.problem import Problem
 from vibegemm.kernels.family.render import render
 from vibegemm.kernels.specs import load_spec, parse_shape
 from vibegemm.kernels.specs.convolutions import with_mode, with_width, without_state
-from vibegemm.sandbox.judge import Task, judge
 
 FORWARD, BACKWARD, FUSED = map(load_spec, ("ssm_conv_forward", "ssm_conv_backward", "gemm_conv_silu"))
 PINGPONG = PIPELINED.apply(
@@ -45,28 +42,6 @@ CASES = {
     ),
     "naive": (with_width(FUSED, 2), Config(), "sm80", "b2 s9 N9 K9"),
 }
-
-
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def check(request, monkeypatch):
-    if request.param == "cpu":
-        monkeypatch.setenv("VIBEGEMM_EXECUTOR", "cpu")
-
-    def checked(name, old="", new=""):
-        spec, config, target, shape = CASES[name]
-        source = render(config, spec, ARCHITECTURES[target])
-        assert old in source
-        if request.param == "cpu":
-            # Without preconditions, only the case's own shape is checked.
-            source = re.sub(r"// preconditions = .*\n", "", source)
-        architecture = ARCHITECTURES[target if request.param == "cpu" else "sm90a"]
-        report = judge().check(
-            Task(spec, architecture, (parse_shape(spec, shape),)), source.replace(old, new)
-        )
-        assert report.checked_on == request.param
-        return report
-
-    return checked
 
 
 @pytest.mark.parametrize("name", CASES)
