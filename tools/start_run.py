@@ -128,7 +128,7 @@ def _obstacle(task: Task, config: Config) -> str | None:
 
 def _naive(task: Task) -> tuple[str, Config | None]:
     if reason := _obstacle(task, Config()):
-        raise InputError(f"The kernel family cannot start this run: {reason} Give a kernel of your own.")
+        raise InputError(f"The kernel family cannot start this run: {reason}. Or give a kernel of your own.")
     return render(Config(), task.spec, task.architecture), Config()
 
 
