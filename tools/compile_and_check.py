@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from vibegemm.kernels.candidate.draft import host_code_advice, require_header
-from vibegemm.kernels.candidate.header import normalise
+from vibegemm.kernels.candidate.header import normalise, parse_header
 from vibegemm.kernels.candidate.regions import apply_diff
 from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.export import read_export
@@ -89,6 +89,10 @@ def compile_and_check(
         check = candidate.check
         if check.verdict == "compile_error":
             notes += host_code_advice(text)
+        if check.verdict == "passed" and (added := _new_preconditions(text, run.text(step.parent))):
+            notes.append(
+                f"Unlike {step.parent.id}, it is checked and offered only where {' and '.join(added)}."
+            )
         if (hidden := len(check.diagnostics) - _DIAGNOSTICS_SHOWN) > 0:
             notes.append(f"read_source with part=diagnostics has {hidden} more diagnostics.")
         spent = "" if run.open_step else f"The step is spent and abandoned; the head is still {run.head.id}. "
@@ -105,6 +109,11 @@ def compile_and_check(
             printed=clip(check.printed, 2000),
             next=spent + next_move(run),
         )
+
+
+def _new_preconditions(source: str, parent: str) -> list[str]:
+    ours, theirs = (parse_header(text).preconditions or () for text in (source, parent))
+    return [str(each)[:80] for each in ours if each not in theirs][:6]
 
 
 def _offered(step: Step, name: str) -> str:

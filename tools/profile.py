@@ -31,7 +31,7 @@ class Profiled(Answer):
     speeds: list[Speed]
     bottleneck: Bottleneck | None = None
     remedies: list[str] = Field(default_factory=list)
-    """Ids of the records that address the bottleneck."""
+    """Ids of the records that address the bottleneck, less those of the kernel's own steps."""
     analysis: list[Analysis] = Field(default_factory=list)
     diagnostics: list[Diagnostic]
 
@@ -105,4 +105,5 @@ def _analyse(run: Run, candidate: Candidate, answer: Profiled, counters: bool) -
         judge().analyse(run.task(candidate.goal), run.text(candidate), times, counters=counters)
     )
     answer.bottleneck = answer.analysis[0].bottleneck
-    answer.remedies = remedies(answer.bottleneck, run.architecture)
+    applied = {each.step.opened.record for each in (candidate, *candidate.ancestry()) if each.step}
+    answer.remedies = [name for name in remedies(answer.bottleneck, run.architecture) if name not in applied]

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 from support.gallery import GALLERY, HONEST, LOOP, START, STORE, after, before, changed, requiring, task
-from support.runs import command
+from support.runs import call, command, start
 
 from vibegemm.kernels.candidate.header import parse_header
 from vibegemm.kernels.errors import InputError, MachineError
@@ -151,6 +151,16 @@ def test_nothing_is_timed_without_a_gpu():
     assert (kernel.blocks, kernel.blocks_per_sm, kernel.instructions["FFMA"]) == (128 * 128, 2, 32)
 
 
+def test_an_untimed_analysis_says_what_the_code_shows():
+    judged = task("4096x4096x4096")
+
+    def analysed(**options):
+        return judge().analyse(judged, render(Config(**options), judged.spec, judged.architecture))[0]
+
+    assert "no cp.async or TMA" in analysed(mma="wgmma", swizzle=True).explanation
+    assert "Nothing in the code stands out" in analysed(mma="wgmma", swizzle=True, load="tma").explanation
+
+
 def test_the_bottleneck_follows_the_shape_and_the_time():
     judged = task()
     source = render(Config(mma="wgmma", swizzle=True, load="tma"), judged.spec, judged.architecture)
@@ -167,6 +177,14 @@ def test_the_bottleneck_follows_the_shape_and_the_time():
     for (shape, taken), expected in cases.items():
         report = analysis.analyse(judged.spec, task(shape).shapes[0], build, machine, mixes, taken)
         assert report.bottleneck == expected
+
+
+def test_an_agent_hears_of_new_preconditions():
+    run_id = start(shapes=["8x8x8"], dtype="fp16", source=changed(ONLY_SMALL))
+    call("next_trajectory_step", run_id=run_id, idea="Wider loads")
+    narrower = changed(requiring("M <= 8", "N <= 8", "K <= 8", "K % 8 == 0"))
+    checked = call("compile_and_check", run_id=run_id, source=narrower)
+    assert checked["notes"] == ["Unlike c0, it is checked and offered only where K % 8 == 0."]
 
 
 def test_the_check_command_succeeds_only_for_a_kernel_that_passes(tmp_path):
