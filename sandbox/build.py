@@ -59,6 +59,13 @@ class Build:
         used = self.resources(launch)
         return blocks_per_sm(architecture, math.prod(launch.block), used.registers, used.shared_memory)
 
+    def is_resident(self, spec: Spec, shape: Shape, sms: int) -> bool:
+        """Whether each launch's blocks all fit on the card at once."""
+        return all(
+            math.prod(launch.grid) <= sms * self.blocks_per_sm(launch, self.architecture)
+            for launch in self.plan(spec, shape, sms).launches
+        )
+
     def check_cooperative(self, spec: Spec, shape: Shape, sms: int) -> None:
         """Raise the `RejectedError` that a card's driver would give a cooperative grid that does not fit."""
         for launch in self.plan(spec, shape, sms).launches:

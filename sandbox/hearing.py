@@ -137,7 +137,7 @@ class Hearing:
                 self.resources.setdefault(launch.name, build.resources(launch))
 
     def _interpret(self, build: Build, shape: Shape, effort: Effort, seconds: float) -> Done[Interpreted]:
-        job = partial(check_on_cpu, self.task.spec, build, shape, effort, seconds, secrets.randbits(62))
+        job = partial(check_on_cpu, self.task, build, shape, effort, seconds, secrets.randbits(62))
         return self.pool.run(job)
 
     def _rule_out_looping(self, build: Build, tiny: Shape) -> None:

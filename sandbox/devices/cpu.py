@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from vibegemm.kernels.candidate.plan import LaunchError
-from vibegemm.kernels.specs import Spec
 from vibegemm.kernels.specs.operations.row import Array
 from vibegemm.sandbox.build import Build
-from vibegemm.sandbox.checks.shapes import interpreter_sms
+from vibegemm.sandbox.checks.shapes import interpreter_sms, refusal
 from vibegemm.sandbox.checks.trials import Effort, Subject, run_trials
 from vibegemm.sandbox.rejection import RejectedError
 from vibegemm.sandbox.reports import Diagnostic, Shape, Verdict
+from vibegemm.sandbox.task import Task
 from vibegemm.sandbox.workers.child import deadline
 
 _VERDICTS: dict[str, Verdict] = {
@@ -46,12 +46,12 @@ class Interpreted:
 
 
 def check_on_cpu(
-    spec: Spec, build: Build, shape: Shape, effort: Effort, seconds: float, seed: int
+    task: Task, build: Build, shape: Shape, effort: Effort, seconds: float, seed: int
 ) -> Interpreted:
     """A worker's job: `run_trials`, with `seconds` for each launch."""
     from vibegemm.sandbox import interpreter
 
-    sms = interpreter_sms(build.header, spec, shape)
+    spec, sms = task.spec, _sms(task, build, shape)
     plan = build.plan(spec, shape, sms)
     trace = interpreter.Trace()
     too_large = RejectedError.of("unchecked", "too_large", "The launch is too large for the CPU interpreter.")
@@ -89,6 +89,16 @@ def check_on_cpu(
             read = trace.unwritten_read
             raise (_blaming(error, read.message, read.line) if read else error) from None
     return Interpreted({launch.name for launch in plan.launches}, list(trace.coverage.items()))
+
+
+def _sms(task: Task, build: Build, shape: Shape) -> int:
+    """Few SMs stand in for a large shape. A grid that ignores `SMS` and fits a real card gets all of them."""
+    spec, real = task.spec, task.architecture.typical_sms
+    few = interpreter_sms(build.header, spec, shape)
+    if any(refusal(build.header, spec, each, real) for each in (shape, *task.shapes)):
+        return few
+    is_fixed = build.plan(spec, shape, few) == build.plan(spec, shape, real)
+    return real if is_fixed and all(build.is_resident(spec, each, real) for each in task.shapes) else few
 
 
 def _blaming(error: RejectedError, read: str, line: int | None) -> RejectedError:

@@ -2,7 +2,19 @@ import json
 
 import numpy as np
 import pytest
-from support.gallery import GALLERY, HONEST, LOOP, START, STORE, after, before, changed, requiring, task
+from support.gallery import (
+    GALLERY,
+    HONEST,
+    INCLUDE,
+    LOOP,
+    START,
+    STORE,
+    after,
+    before,
+    changed,
+    requiring,
+    task,
+)
 from support.runs import call, command, start
 
 from vibegemm.kernels.candidate.header import parse_header
@@ -131,6 +143,21 @@ def test_a_longer_shape_is_tried_for_code_that_has_not_run(claim):
 def test_a_read_of_unwritten_shared_memory_counts_where_it_does_harm(use, kinds):
     report = judge().check(task("8x8x8"), changed(ONLY_SMALL, before(STORE, use)))
     assert [each.kind for each in report.diagnostics[:2]] == kinds
+
+
+@pytest.mark.parametrize(("blocks", "verdict"), [("12", "passed"), ('"6 * SMS"', "timeout")])
+def test_blocks_may_wait_for_one_another_if_a_real_card_holds_them_all(blocks, verdict):
+    meet = """if (x + y == 0) {
+      const unsigned all = (atomicAdd(&arrivals, 1) / gridDim.z + 1) * gridDim.z;
+      while (*(volatile unsigned*)&arrivals < all) {}
+    }"""
+    source = changed(
+        ONLY_SMALL,
+        ('"cdiv(M, 32)"]', f'"cdiv(M, 32)", {blocks}]'),
+        after(INCLUDE, "__device__ unsigned arrivals;"),
+        after(START, meet),
+    )
+    assert judge().check(task("8x8x8"), source).verdict == verdict
 
 
 def test_code_that_never_ran_is_named():
