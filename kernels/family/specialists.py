@@ -27,6 +27,7 @@ _SPECIALISTS = {
     "ssm_conv": "vibegemm.kernels.convolution.standalone:Forward",
     "ssm_conv_x_gradient": "vibegemm.kernels.convolution.standalone:Backward",
 }
+_EIGHT_BIT_VARIANT = "vibegemm.kernels.patches.eight_bit:EightBitVariant"
 
 
 class Specialist(ABC):
@@ -54,8 +55,9 @@ class Specialist(ABC):
 
 @lru_cache(maxsize=256)
 def specialist_of(spec: Spec) -> Specialist | None:
-    for step in spec.steps:
-        if path := _SPECIALISTS.get(step.operation.name):
-            specialist: Specialist = pkgutil.resolve_name(path)(spec)
-            return specialist
-    return None
+    names = [step.operation.name for step in spec.steps]
+    paths = [_SPECIALISTS[name] for name in names if name in _SPECIALISTS]
+    if "gemm" in names and spec.core.dtype in ("e4m3", "e5m2", "int8"):
+        paths.append(_EIGHT_BIT_VARIANT)
+    specialist: Specialist | None = pkgutil.resolve_name(paths[0])(spec) if paths else None
+    return specialist

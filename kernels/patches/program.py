@@ -12,6 +12,7 @@ from vibegemm.kernels.patches.rewrites import (
     with_scales_moved,
 )
 from vibegemm.kernels.specs import Spec, graph
+from vibegemm.kernels.specs.model import SIXTEEN_BIT
 from vibegemm.kernels.specs.sizes import Shape, product, same_shape
 
 MAX_PRODUCTS = 4
@@ -37,6 +38,9 @@ class Program:
                 "their shape, so make two specs of this one, or pack unequal weights into one and slice it",
             )
         self.dtype = spec.core.dtype
+        dtypes = (self.dtype, *(spec.tensors[name].dtype for name in spec.outputs), "bf16")
+        self.staged_dtype = next(each for each in dtypes if each in SIXTEEN_BIT)
+        """Of the outputs that can pass through shared memory."""
         *batches, self.n, self.k = self.shape(b)
         self.batch, self.m = product(batches), product(self.shape(a)[len(batches) : -1])
 

@@ -67,7 +67,7 @@ class Store:
 
     @cached_property
     def can_be_staged(self) -> bool:
-        is_narrow = self.buffer.dtype.name == self.fusion.program.dtype
+        is_narrow = self.buffer.dtype.name == self.fusion.program.staged_dtype
         return is_narrow and (self.is_matrix or self.row_axis is not None)
 
     def method(self, config: Config) -> Method:

@@ -8,6 +8,7 @@ from vibegemm.kernels.family.layout import Layout, TiledLayout
 from vibegemm.kernels.family.mma_sync import MmaSyncLayout
 from vibegemm.kernels.family.wgmma import WgmmaLayout
 from vibegemm.kernels.patches.epilogue import Load
+from vibegemm.kernels.quantised.eight_bit import PromotingLayout
 
 _WORKING_REGISTERS = 36
 """What a wgmma consumer needs beside its sums and its early loads."""
@@ -86,5 +87,7 @@ def _spare_registers(layout: Layout) -> int:
         return layout.launch_registers - layout.registers
     if isinstance(layout, WgmmaLayout) and not layout.sums_apart:
         held = layout.accumulators + layout.held_chunks * layout.chunk_columns // 4
+        if isinstance(layout, PromotingLayout):
+            held += layout.partials * layout.fragment_columns // layout.pieces // 2
         return layout.register_limit - held - _WORKING_REGISTERS
     return 0

@@ -177,6 +177,7 @@ def _can_fold(config: Config, product: Product) -> bool:
     is_simple = (config.load, config.store, config.cache_policy) == ("tma", "direct", "default")
     is_alone = config.cluster_m == config.cluster_n == len(product.weights) == 1 and not config.fuse_rows
     is_usual = not (product.batched or product.a.transposed or product.weights[0].transposed)
+    is_usual &= product.a.dtype.size == 2
     return (
         is_simple and is_alone and is_usual and threads.has_fragments(config) and config.tile_n in _ROPE_SPANS
     )

@@ -1,7 +1,7 @@
 """Reading a spec from its id or its JSON."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
@@ -57,9 +57,14 @@ def _retyped(spec: Spec, dtype: str) -> Spec:
         if any(tensor.dtype == dtype for tensor in spec.tensors.values()):
             return spec
         raise InputError(f"dtype must be fp16 or bf16. For {dtype} tensors, write a spec that states them.")
+    return with_dtype(spec, dtype, SIXTEEN_BIT)
+
+
+def with_dtype(spec: Spec, dtype: str, replaced: Collection[str]) -> Spec:
+    """With `dtype` in place of the `replaced` ones, in its tensors and its casts."""
     written = spec.model_dump()
     for typed in (*written["tensors"].values(), *(op["attributes"] for op in written["ops"])):
-        if "dtype" in typed and parse_dtype(typed["dtype"]).name in SIXTEEN_BIT:
+        if "dtype" in typed and parse_dtype(typed["dtype"]).name in replaced:
             typed["dtype"] = dtype
     return Spec.of(written)
 

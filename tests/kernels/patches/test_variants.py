@@ -120,6 +120,10 @@ def _in_heads(name, width):
     return ("heads", "reshape", name, {"shape": ["M", f"N / {width}", width]})
 
 
+def _operands(dtype, *names):
+    return {name: {"shape": ["M" if name == "A" else "N", "K"], "dtype": dtype} for name in names}
+
+
 MODEL_CODE = {
     "joins_and_choices": written(
         {"E": ["M", 8], "B": ["N", "K + 8"], "limit": ["N"], "first": [1, "N"], "D": ["M + 1", "N"]},
@@ -156,6 +160,32 @@ MODEL_CODE = {
         ],
         ("D", "scales"),
     ),
+    "fp8_gate": written(
+        {**_operands("e4m3", "A", "B", "U"), "p": {"shape": ["M", 1], "dtype": "fp32"}, "bias": ["N"]},
+        [
+            GEMM,
+            ("up", "gemm", "A", "U"),
+            ("scaled", "mul", "y", "p"),
+            ("biased", "add", "scaled", "bias"),
+            ("gate", "silu", "biased"),
+            ("D", "mul", "gate", "up"),
+        ],
+    ),
+    "int8_sums": written(
+        {**_operands("int8", "A", "B"), "D": {"shape": ["M", "N"], "dtype": "int32"}},
+        [("D", "gemm", "A", "B")],
+    ),
+    "int8_norm": written(
+        {**_operands("int8", "B"), "residual": ["M", "N"]},
+        [
+            ("steps", "mul", "A", 32),
+            ("codes", "cast", "steps", {"dtype": "int8"}),
+            ("y", "gemm", "codes", "B"),
+            ("scaled", "mul", "y", 1 / 32),
+            ("total", "add", "scaled", "residual"),
+            ("D", "rmsnorm", "total"),
+        ],
+    ),
 }
 
 
@@ -166,12 +196,16 @@ MODEL_CODE = {
         ("head_norm_and_rope", PINGPONG, 1),
         ("head_norm_and_rope", WHOLE_HEADS, 1),
         ("gate_in_scaled_groups", replace(PINGPONG, store="direct"), 1),
+        ("fp8_gate", replace(PERSISTENT, tile_k=128, tile_n=128, overlap_mma=False), 1),
+        ("int8_norm", replace(PINGPONG, tile_k=128, fuse_rows=True), 2),
+        ("int8_norm", replace(AMPERE, store="direct"), 3),
+        ("int8_sums", replace(HOPPER, tile_k=128), 1),
     ],
 )
 def test_model_code_is_right_in_so_many_kernels(name, config, count):
     spec = Spec.of(MODEL_CODE[name])
     assert len(kernels(spec, config)) == count
-    run_variant(spec, config, {"M": 150, "N": 192, "K": 72})
+    run_variant(spec, config, {"M": 150, "N": 192, "K": 144})
 
 
 @pytest.mark.gpu
