@@ -7,7 +7,7 @@ import sqlite3
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from vibegemm.knowledge.record import Record
 
@@ -30,6 +30,7 @@ def _spelled(text: str) -> str:
     return re.sub(r"iz(?=e|ing|ation)", "is", text.lower())
 
 
+@lru_cache(maxsize=4096)
 def _name(text: str) -> str:
     """The same for `split-k`, `Split K` and `splitk`, and for a plural."""
     return "".join(word.removesuffix("s") for word in re.findall(r"[^\W_]+", _spelled(text)))
@@ -61,7 +62,7 @@ class Index:
                 (not architecture or architecture in record.architectures)
                 and (not level or level == record.level)
                 and (not kind or kind == record.kind)
-                and (not tag or tag in record.tags)
+                and (not tag or _name(tag) in map(_name, record.tags))
             )
 
         if not text.strip():

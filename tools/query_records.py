@@ -7,7 +7,6 @@ from pydantic import Field
 from vibegemm.kernels.architectures import parse_architecture
 from vibegemm.kernels.errors import InputError
 from vibegemm.knowledge.extraction.cutlass import find_cutlass
-from vibegemm.knowledge.naming import slug
 from vibegemm.knowledge.record import KINDS, LEVELS, Record, parse_choice
 from vibegemm.knowledge.repository import repository
 from vibegemm.tools.paging import Cursor, Limit, Row, first_position, page
@@ -47,11 +46,13 @@ def query_records(
         architecture=architecture and parse_architecture(architecture).name,
         level=level and parse_choice("level", level, LEVELS),
         kind=kind and parse_choice("kind", kind, KINDS),
-        tag=tag and slug(tag),
+        tag=tag,
     )
     named = known.records.get(text.strip().lower())
     if excerpt and named is None:
         raise InputError("An excerpt belongs to one record. Give that record's id as text.")
+    if excerpt and named not in found:
+        raise InputError(f"The filters leave out {text.strip()}. Drop them to see its excerpt.")
     found.sort(key=lambda record: record is not named)
     start = first_position(cursor, len(found))
     shown = _EXPLAINED if limit <= _EXPLAINED_LIMIT else _BRIEF

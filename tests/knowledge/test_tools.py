@@ -69,6 +69,7 @@ def test_pages_cover_a_filtered_query_exactly_once():
 
 def test_filters_combine_with_text():
     assert "wgmma" not in found(text="tensor cores", architecture="sm_80")
+    assert "prepacked-weights" in found(tag="Quantization", level="tile")
     rows = call("query_records", tag="TMA", kind="parameterized")["records"]
     assert rows
     assert all("tma" in row["tags"] and row["kind"] == "parameterised" for row in rows)
