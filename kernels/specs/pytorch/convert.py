@@ -58,7 +58,8 @@ def spec_from_torch(
 def _traced(module: torch.nn.Module, examples: tuple[Any, ...]) -> ExportedProgram:
     # An empty table decomposes nothing, and still rewrites in-place operators as pure ones.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return torch.export.export(module, examples).run_decompositions({})
+        program: ExportedProgram = torch.export.export(module, examples).run_decompositions({})
+    return program
 
 
 def _differs_along(
@@ -103,7 +104,7 @@ def _converted(
         if not isinstance(example := node.meta.get("val"), torch.Tensor):
             continue
         if given.kind == InputKind.CONSTANT_TENSOR and example.dim() == 0:
-            results[node] = float(program.constants[str(given.target)])  # type: ignore[arg-type]
+            results[node] = float(program.constants[str(given.target)])
             continue
         hint = given.target or node.name
         with at(f"The input {hint}"):
