@@ -24,6 +24,7 @@ from vibegemm.kernels.family.render import render
 from vibegemm.kernels.family.specialists import specialist_of
 from vibegemm.kernels.patches.confinement import Claim, fixed_text
 from vibegemm.kernels.patches.foreign import scalar_patch
+from vibegemm.kernels.patches.foreign_header import merged
 from vibegemm.kernels.patches.groups import APPENDED, Group, groups_of
 from vibegemm.kernels.patches.points import InsertionPoint, insertion_points
 from vibegemm.kernels.specs import Spec, builtin_ids, format_shape, load_spec
@@ -137,7 +138,7 @@ def localize_patch(
             backbone=head.id,
             shapes=[format_shape(goal.spec, shape) for shape in goal.shapes],
             changes={key: value for key, value in asdict(config).items() if value != before[key]},
-            constraints=[str(each) for each in header.preconditions or ()],
+            constraints=[str(each) for each in dict.fromkeys(header.preconditions or ())],
             groups=described,
             opened=["launch header", *dict.fromkeys(marked), *SUPPORT_REGIONS],
             repairs_left=run.repairs_left,
@@ -234,7 +235,7 @@ def _forms(config: Config) -> Iterator[Config]:
 def _family_offer(run: Run, goal: Goal, old: Config, new: Config) -> _Offer:
     source = run.text(run.head)
     plain, patched = render(old, run.goal.spec, run.architecture), render(new, goal.spec, run.architecture)
-    if proposal := merge(plain, patched, source):
+    if proposal := merged(plain, patched, source, run.goal.spec, goal.spec):
         return _Offer(proposal=proposal, fixed_text=fixed_text(proposal, source))
     is_local = [each.name for each in groups_of(goal.spec, Config())] == ["epilogue"]
     if is_local and (offer := _scalar_offer(run, goal)):

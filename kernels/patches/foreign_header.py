@@ -1,4 +1,4 @@
-"""The launch header of a kernel from outside the family, once a variant is patched into it."""
+"""What an agent wrote in a launch header, once a variant is patched into its kernel."""
 
 import json
 import re
@@ -6,11 +6,39 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vibegemm.kernels.candidate.header import parse_header
-from vibegemm.kernels.family.product import factor
+from vibegemm.kernels.candidate.regions import merge
+from vibegemm.kernels.family.extension import product_of
 from vibegemm.kernels.patches.variant import Variant
 from vibegemm.kernels.specs import Spec
 
 Table = dict[str, Any]
+
+_PRECONDITIONS = re.compile(r"^// preconditions = \[.*\]$", re.MULTILINE)
+
+
+def merged(plain: str, patched: str, head: str, old: Spec, new: Spec) -> str | None:
+    """A three-way merge that also keeps the preconditions which the head adds, on a line that both change."""
+    usual = _PRECONDITIONS.search(plain)
+    own = [each for each in _preconditions(head) if each not in _preconditions(plain)]
+    if not (own and usual):
+        return merge(plain, patched, head)
+    result = merge(plain, patched, _PRECONDITIONS.sub(lambda _: usual[0], head, 1))
+    conditions = json.dumps([*_preconditions(patched), *_renamed(own, _names(old, new))])
+    return result and _PRECONDITIONS.sub(lambda _: f"// preconditions = {conditions}", result, 1)
+
+
+def _preconditions(source: str) -> list[int | str]:
+    return list(parse_header(source).preconditions or ())
+
+
+def _names(old: Spec, new: Spec) -> dict[str, str]:
+    """What the one spec's product calls its tensors and sizes, for those of the other."""
+    before, after = (
+        (each.a.name, each.weights[0].name, spec.outputs[0], each.m, each.n, each.k)
+        for spec in (old, new)
+        for each in [product_of(spec)]
+    )
+    return dict(zip(before, after, strict=True))
 
 
 def patched_header(
@@ -24,9 +52,7 @@ def patched_header(
     keeps_store: bool,
 ) -> str:
     """In the variant's names, with more `arguments` for `kernel`, and with what the `naive` form adds."""
-    old, program = plain.core, variant.program
-    names = {old.a: program.operands[0], old.b: program.operands[-1], old.output: program.spec.outputs[0]}
-    names |= {old.m: factor(program.m), old.n: factor(program.n), old.k: factor(program.k)}
+    old, program, names = plain.core, variant.program, _names(plain, variant.program.spec)
     header, theirs = _tables(source), _tables(naive)
     for table in header.get("tensor_map", ()):
         # A map takes its tensor's shape unless it states one, and the variant's may have more axes.

@@ -155,6 +155,13 @@ def test_an_edited_backbone_keeps_its_edits_and_its_tuning(scripted):
     assert_right(run_id, "head")
 
 
+def test_a_precondition_of_the_agents_own_is_kept_in_the_variants_names(scripted):
+    run_id = family_run(lambda source: source.replace("preconditions = [", 'preconditions = ["M % 8 == 0", '))
+    located = call("localize_patch", run_id=run_id, variant="permute_rope")
+    assert "(b * s) % 8 == 0" in located["constraints"]
+    assert commit(run_id, proposal=located["proposal"])["committed"]
+
+
 def _with_own_epilogue(source):
     return source.replace("(acc[f][i], acc[f][i + 1])", "(acc[f][i], acc[f][1 + i])")
 
