@@ -247,7 +247,8 @@ def test_a_run_resumes_in_its_open_step_even_after_a_torn_transcript(endpoint, r
 
 
 def test_a_variant_that_no_proposal_fuses_is_left_to_claude(endpoint, monkeypatch):
-    monkeypatch.setattr("vibegemm.tools.localize_patch.merge", lambda *texts: None)
+    for maker in ("merged", "scalar_patch"):
+        monkeypatch.setattr(f"vibegemm.tools.localize_patch.{maker}", lambda *arguments: None)
     endpoint.script = [DONE]
     with scripted_judge():
         result = optimize("bias_gelu", "--shape", "64x64x64", "--budget", "0")
