@@ -1,7 +1,5 @@
 """The quantised kernels before the judge, in forms that the dispatcher seldom picks for small tests."""
 
-import re
-
 import numpy as np
 import pytest
 from support.executors import Job
@@ -15,7 +13,6 @@ from vibegemm.kernels.specs.quantised import with_fast_accum, with_group
 from vibegemm.sandbox.checks.comparison import compare
 from vibegemm.sandbox.checks.inputs import Draw, Palette
 from vibegemm.sandbox.checks.tensors import stored_bytes
-from vibegemm.sandbox.judge import Task, judge
 
 ROWWISE, BLOCKWISE, W8A8, W4A16 = map(load_spec, ("fp8_rowwise", "fp8_blockwise", "w8a8", "w4a16"))
 BYTES = PIPELINED.apply({"tile_k": 128, "dependent_launch": True, "prefetch": 2})
@@ -61,7 +58,12 @@ CASES = {
         "70x71x208",
     ),
     "w8a8 by threads": (W8A8, Config(mma="mma_sync"), "sm80", "7x9x77"),
-    "w8a8 by threads on Hopper": (W8A8, Config(mma="wgmma", tile_k=128), "sm90a", "7x9x177"),
+    "w8a8 by threads on Hopper": (
+        W8A8.with_tensors({"D": {"dtype": "fp32"}}),
+        Config(mma="wgmma", tile_k=128),
+        "sm90a",
+        "7x9x177",
+    ),
     "w4a16": (W4A16, NIBBLES.apply({"tile_n": 128, "tile_k": 512, "consumers": 4}), "sm90a", "3x139x1064"),
     "w4a16 in a cluster": (
         with_group(W4A16, 32),
@@ -83,28 +85,6 @@ CASES = {
     ),
     "naive w4a16": (W4A16, Config(), "sm80", "3x5x139"),
 }
-
-
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def check(request, monkeypatch):
-    if request.param == "cpu":
-        monkeypatch.setenv("VIBEGEMM_EXECUTOR", "cpu")
-
-    def checked(name, old="", new=""):
-        spec, config, target, shape = CASES[name]
-        source = render(config, spec, ARCHITECTURES[target])
-        assert old in source
-        if request.param == "cpu":
-            # Without preconditions, only the case's own shape is checked.
-            source = re.sub(r"// preconditions = .*\n", "", source)
-        architecture = ARCHITECTURES[target if request.param == "cpu" else "sm90a"]
-        report = judge().check(
-            Task(spec, architecture, (parse_shape(spec, shape),)), source.replace(old, new)
-        )
-        assert report.checked_on == request.param, report.diagnostics
-        return report
-
-    return checked
 
 
 @pytest.mark.parametrize("name", CASES)
