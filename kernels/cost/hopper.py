@@ -20,7 +20,7 @@ class Rates:
     launch: float = 1.44
     late_launch: float = 0.519
     """What a launch loses without dependent launch."""
-    multicast_b: float = 2.16
+    multicast_b: float = 2.25
     multicast_a: float = 2.12
     """How much more of the port a multicast row takes."""
     cluster_launch: float = 0.0831
@@ -74,7 +74,7 @@ class Rates:
     scattered: float = 1.29
     """How much slower stream-K's blocks are, as they share no operands."""
     second_kernel: float = 0.871
-    partials: float = 2.67e6
+    partials: float = 1.9e6
     overlap: float = 4.32
     softness: float = 4.96
     """The orders of the norms that stand for the slowest of overlapping costs: a kernel's and a K block's."""
