@@ -67,7 +67,9 @@ def _pass(layout: Engine, product: Pass, problem: Problem, busy: float, rates: R
     mean = rows / busy
     spread = math.sqrt(max(mean - 1, 0) + (0.3 * mean) ** 2)
     sizes = [max(1.0, mean + spread * each) for each in _DEVIATIONS]
-    parts = sum(math.ceil(each / config.tile_m) for each in sizes) / len(sizes)
+    parts = sum(
+        math.ceil(each / config.tile_m / config.cluster_m) * config.cluster_m for each in sizes
+    ) / len(sizes)
     width = sum(math.ceil(each / 16) * 16 for each in sizes) / len(sizes) / parts
     columns, element = product.tile_columns(config.tile_n), product.a.dtype.size
     tiles = busy * parts * cdiv(n, columns)

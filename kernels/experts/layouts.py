@@ -195,7 +195,7 @@ class HopperEngine(Engine, TiledLayout):
         config = self.config
         staging = config.consumers * 2 * self.fragments * 16 * 128
         is_routed = any(each.gathers for each in self.passes)
-        letters = self.letters * (16 + config.tile_m * (12 if config.on_chip else 8 if is_routed else 1))
+        letters = self.letters * (16 + config.tile_m * (8 if is_routed else 1))
         tally = 4 * MOST_TALLIED_EXPERTS * (is_routed and tallies(config))
         return staging + letters + tally + 16 * (_MOST_STAGES + 3 * self.letters + 1)
 

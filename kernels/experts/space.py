@@ -47,7 +47,7 @@ def space(problem: Problem, groups: int) -> Iterator[Config]:
                 continue
             tile = {"tile_m": rows, "tile_n": weights, "tile_k": panels * panel, "consumers": consumers}
             config = HOPPER.apply({**tile, "overlap_mma": rows > 64})
-            yield from (config, config.apply({"on_chip": True}))
+            yield from (config, config.apply({"on_chip": True} if rows <= 32 else {"cluster_m": 2}))
     for rows, weights, warps_m, warps_n, blocks, halves in _AMPERE_TILES:
         tile = {"tile_m": rows, "tile_n": weights, "tile_k": halves * panel // 2, "blocks_per_sm": blocks}
         config = AMPERE.apply({**tile, "warps_m": warps_m, "warps_n": warps_n})

@@ -26,6 +26,7 @@ CASES = {
     "grouped on mma.sync": (GROUPED, MMA_SYNC, "sm80", "M650 N65 K72 E2"),
     "two launches": (MOE, WIDE, "sm90a", "t70 top3 i136 h264 e4"),
     "sorted in each block": (gate_only(load_spec("moe", "fp16")), NARROW, "sm90a", "t19 top9 i72 h136 e35"),
+    "many slots": (MOE, WIDE, "sm90a", "t265 top4 i8 h8 e3"),
     "on chip": (MOE, ON_CHIP, "sm90a", "t13 top3 i72 h264 e3"),
     "gate only on chip": (
         gate_only(with_activation(MOE, "gelu")),
@@ -44,7 +45,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_each_form_passes(check, name):
-    report = check(name)
+    # With batches of 1024 slots, a small shape makes `sort` take several.
+    report = check(name, "BITS = 32", "BITS = 1") if name == "many slots" else check(name)
     assert report.verdict == "passed", report.diagnostics
 
 

@@ -13,8 +13,11 @@ from support.torch_devices import normal
 from torch.nn.functional import gelu, silu
 
 from vibegemm.kernels import ops
+from vibegemm.kernels.architectures import ARCHITECTURES
+from vibegemm.kernels.cost.search import shortlist
 from vibegemm.kernels.errors import InputError
-from vibegemm.kernels.specs import parse_shape
+from vibegemm.kernels.family.problem import Problem
+from vibegemm.kernels.specs import load_spec, parse_shape
 
 
 def assert_close(result, exact, tolerance=2**-6):
@@ -174,6 +177,25 @@ def test_a_graph_replays_with_new_routing_and_the_same_bits(tokens):
         graph.replay()
         assert torch.equal(result, ops.moe(*inputs))
         assert_close(result, mixture(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["grouped_silu", "moe"])
+def test_every_hopper_form_that_the_dispatcher_may_choose(name):
+    torch.manual_seed(0)
+    if name == "moe":
+        inputs = layer("cuda", 900, 1096, 456, 24, 4)
+        inputs[3] = inputs[3].int()
+        exact = mixture(*inputs)
+    else:
+        sizes = [162, 0, 2577, 446, 0, 83, 1, 17, 6000]
+        inputs = [normal("cuda", sum(sizes) + 45, 712), weights("cuda", len(sizes), 1033, 712)]
+        exact = grouped(*inputs, sizes)
+        inputs.append(torch.tensor(sizes, device="cuda").cumsum(0).int())
+    spec = load_spec(name)
+    for config in shortlist(Problem.of(spec, ARCHITECTURES["sm90a"], spec.shapes[0]), 100):
+        if config.mma == "wgmma":
+            assert_close(ops.from_spec(name, config)(*inputs), exact)
 
 
 @pytest.mark.gpu
