@@ -60,8 +60,7 @@ def examples():
 @pytest.mark.parametrize(("page", "modes"), list(examples()))
 def test_the_examples_run(page, modes, tmp_path):
     functions = (
-        f'vibegemm() {{ {shlex.join(VIBEGEMM)} "$@"; }}\n'
-        f'python() {{ {shlex.quote(sys.executable)} "$@"; }}\n'
+        f'vibegemm() {{ {shlex.join(VIBEGEMM)} "$@"; }}\npython() {{ {shlex.quote(sys.executable)} "$@"; }}\n'
     )
     done = subprocess.run(
         ["bash", "-c", functions + script(page, modes)],
