@@ -83,7 +83,8 @@ class Rates:
 H100 = Rates()
 
 
-def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100) -> float:
+def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100, pace: float = 0) -> float:
+    """`pace` is the least time that a K block takes consumers which do more than multiply."""
     config, extension = layout.config, layout.extension
     tiles_m = cdiv(problem.m, config.tile_m * config.cluster_m)
     tiles_n = cdiv(problem.n, layout.tile_columns * config.cluster_n)
@@ -96,7 +97,7 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100) -> 
     waves = max(1, cdiv(units, workers))
     busy = max(1, (workers if config.stream_k else cdiv(units, waves)) * layout.cluster)
 
-    block = _k_block(layout, problem, rates, busy, crowded=waves > 1 and not config.persistent)
+    block = _k_block(layout, problem, rates, busy, pace, crowded=waves > 1 and not config.persistent)
     loop = cdiv(k_blocks, parts) * block
     stores, arithmetic = _epilogue(layout, problem, rates)
     store = stores + arithmetic
@@ -148,7 +149,9 @@ def _bytes(operand: Operand, problem: Problem) -> float:
     return operand.value_bytes * batches * problem.k * (problem.m if operand.tile == "a" else problem.n)
 
 
-def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, crowded: bool) -> float:
+def _k_block(
+    layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, pace: float, *, crowded: bool
+) -> float:
     config, width = layout.config, layout.fragment_columns
     instructions = layout.fragments * layout.tile_warps / 4 * layout.steps
     multiply = instructions * (width + rates.wgmma_overhead) / 2 * rates.tensor_cycle
@@ -166,6 +169,8 @@ def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, *, 
     fetch = _slowest(rates.softness, received / rates.port, requested * busy / rates.l2)
     multiply *= 1 + rates.throttle * busy / problem.sms
     math_time = max(multiply, shared) + rates.drain * (not config.overlap_mma) / (layout.tile_warps / 4) ** 2
+    if pace:
+        math_time = _slowest(rates.softness, max(multiply, shared), pace)
     if config.load == "threads":
         return (math_time + 2 * fetch + rates.latency) * (0.95 if config.swizzle else 1)
     # Without a pipeline, the latency is covered only by the other blocks on the SM.

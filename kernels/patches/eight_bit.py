@@ -12,7 +12,7 @@ from vibegemm.kernels.family.problem import Problem
 from vibegemm.kernels.family.specialists import Specialist
 from vibegemm.kernels.patches.program import program_of
 from vibegemm.kernels.patches.variant import variant_of
-from vibegemm.kernels.quantised.eight_bit import PromotingLayout
+from vibegemm.kernels.quantised.layouts import PromotingLayout
 from vibegemm.kernels.specs.loading import with_dtype
 from vibegemm.kernels.specs.operations.quantised import BLOCK
 

@@ -10,39 +10,11 @@ from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import Extension
 from vibegemm.kernels.family.layout import Layout, require
 from vibegemm.kernels.family.problem import Problem
-from vibegemm.kernels.family.wgmma import WgmmaLayout
+from vibegemm.kernels.quantised import cost
 from vibegemm.kernels.quantised.base import Quantised
+from vibegemm.kernels.quantised.layouts import PromotingLayout
 from vibegemm.kernels.specs import Spec
 from vibegemm.kernels.specs.operations.quantised import BLOCK
-
-
-class PromotingLayout(WgmmaLayout):
-    """The tensor cores sum 128 of K at a time into a partial strip, which is then added in FP32."""
-
-    uses = WgmmaLayout.uses | {"ldmatrix"}
-
-    def check(self) -> None:
-        require(not self.config.overlap_mma, "promoted sums overlap their MMAs by themselves")
-        require(
-            self.fragment_columns % (8 * self.pieces) == 0, "a strip's halves must be multiples of 8 wide"
-        )
-        require(
-            self.pieces > 1 or not self.config.ldmatrix,
-            "A is held in registers only for a strip's two halves",
-        )
-        super().check()
-        require(self.partials > 0, "the registers do not hold a partial strip beside the sums")
-
-    @property
-    def pieces(self) -> int:
-        """A strip that is too wide to hold twice is multiplied in halves."""
-        return 1 if self.fragment_columns <= 192 else 2
-
-    @property
-    def partials(self) -> int:
-        """The strips in flight: two where they fit, so that one is added during the other's MMAs."""
-        strips = self.pieces * self.fragments * self.config.tile_k // BLOCK
-        return min(2, strips, self.spare_registers // (self.fragment_columns // self.pieces // 2))
 
 
 class _EightBit(Quantised):
@@ -65,22 +37,36 @@ class _EightBit(Quantised):
             config = replace(config, tile_k=2 * config.tile_k, reduction="last_block")
             yield replace(config, overlap_mma=False) if self.promotes else config
 
+    def estimate(self, layout: Layout, problem: Problem, usual: float) -> float:
+        if not isinstance(layout, PromotingLayout):
+            return usual
+        return cost.promoting(layout, problem, layout.extension.context.get("segments", 0))
+
 
 class RowScaled(_EightBit):
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.promotes = not (self.product.a.dtype.is_integer or self.step.attributes["fast_accum"])
 
+    def carries(self, config: Config) -> bool:
+        return self.promotes and config.mma == "wgmma" and config.overlap_mma
+
+    def backbone(self, config: Config) -> type[Layout] | None:
+        return None if self.carries(config) else super().backbone(config)
+
     def extend(self, config: Config) -> Extension:
         self.check(config)
         partials = 0
-        if self.promotes and config.mma == "mma_sync":
+        if self.carries(config):
+            warps = 4 if config.schedule == "pingpong" else 4 * max(config.consumers, 1)
+            partials = max(config.tile_m, 64) * config.tile_n // (64 * warps)
+        elif self.promotes and config.mma == "mma_sync":
             require(config.tile_k <= BLOCK, f"FP8 sums are promoted after at most {BLOCK} of K")
             partials = config.tile_m * config.tile_n // max(32 * config.warps_m * config.warps_n, 1)
         return Extension(
             self.product,
             "quantised/templates/row_scaled.cu.j2",
-            {"quantised": self},
+            {"quantised": self, "carries": self.carries(config)},
             eight_bit=True,
             registers=partials + 2 * cdiv(config.tile_m, 128) + 2 * cdiv(config.tile_n, 64),
         )
@@ -97,7 +83,7 @@ class BlockScaled(_EightBit):
         return Extension(
             self.product,
             "quantised/templates/block_scaled.cu.j2",
-            {"quantised": self, "segment": segment},
+            {"quantised": self, "segment": segment, "segments": config.tile_n // segment},
             eight_bit=True,
             stage_bytes=4 * cdiv(config.tile_k, BLOCK) * (config.tile_m + config.tile_n // segment),
             copy_warps=1,

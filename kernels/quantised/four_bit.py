@@ -10,13 +10,12 @@ from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import Extension
 from vibegemm.kernels.family.layout import Layout, require
 from vibegemm.kernels.family.problem import Problem
-from vibegemm.kernels.family.wgmma import WgmmaLayout
+from vibegemm.kernels.quantised import cost
 from vibegemm.kernels.quantised.base import Quantised
+from vibegemm.kernels.quantised.layouts import SLICE, UnpackingLayout, teams_of
 from vibegemm.kernels.specs import Spec
 from vibegemm.kernels.specs.operations.quantised import RUN
 
-_SLICE = 64
-"""Of K. One ldmatrix reads so much of a strip, which unpacks into 16 registers."""
 _HOPPER = Config(
     mma="wgmma",
     load="tma",
@@ -28,36 +27,7 @@ _HOPPER = Config(
     dependent_launch=True,
     prefetch=2,
 )
-_WIDTHS = ((64, 2), (128, 2), (192, 3), (256, 2))
-
-
-def teams_of(config: Config) -> int:
-    """Where a tile has fewer strips than there are consumers, teams of them share out each K block."""
-    return max(1, 64 * config.consumers // max(config.tile_n, 64)) if config.mma == "wgmma" else 1
-
-
-class UnpackingLayout(WgmmaLayout):
-    most_consumers = 4
-
-    def check(self) -> None:
-        config = self.config
-        require(config.swap, "wgmma takes only its first operand from registers, so 4-bit weights need swap")
-        require(config.tile_n % 64 == 0, "a tile of 4-bit weights has a multiple of 64 rows")
-        require(config.schedule == "cooperative", "4-bit weights need cooperative consumers")
-        require(config.consumers % self.teams == 0, "the consumers must form teams of one size")
-        require(
-            config.tile_k % (_SLICE * self.teams) == 0, f"each team needs a multiple of {_SLICE} of a K block"
-        )
-        require(self.teams == 1 or config.store == "direct", "teams that share out K store directly")
-        super().check()
-        require(
-            not config.overlap_mma or self.fragments * config.tile_k // self.teams % (2 * _SLICE) == 0,
-            "overlapped MMAs use two sets of registers in turn, so they need an even number of slices",
-        )
-
-    @property
-    def teams(self) -> int:
-        return teams_of(self.config)
+_WIDTHS = ((64, 2), (128, 2), (128, 4), (192, 3), (256, 2))
 
 
 class FourBit(Quantised):
@@ -81,7 +51,7 @@ class FourBit(Quantised):
         is_hopper = config.mma == "wgmma"
         if config.mma == "mma_sync":
             require(config.load == "cp_async" and config.ldmatrix, "4-bit weights need cp.async and ldmatrix")
-            require(config.tile_k >= _SLICE, f"4-bit weights need a tile_k of at least {_SLICE}")
+            require(config.tile_k >= SLICE, f"4-bit weights need a tile_k of at least {SLICE}")
             require(not config.overlap_mma, "unpacking leaves no registers for overlapped reads")
         groups = cdiv(config.tile_k, self.group)
         return Extension(
@@ -105,6 +75,9 @@ class FourBit(Quantised):
                 repacked = "a" if config.repack else "both"
                 yield config.apply({"tile_k": tile_k, "overlap_mma": False, "repacked": repacked})
 
+    def estimate(self, layout: Layout, problem: Problem, usual: float) -> float:
+        return cost.unpacking(layout, problem, self.group) if isinstance(layout, UnpackingLayout) else usual
+
 
 def _hopper_space(problem: Problem, *, repack: bool) -> Iterator[Config]:
     base = _HOPPER.apply({"repack": repack, "repacked": "a" if repack else "both"})
@@ -113,7 +86,7 @@ def _hopper_space(problem: Problem, *, repack: bool) -> Iterator[Config]:
         tile = replace(base, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, consumers=consumers)
         tiles = cdiv(problem.m, tile_m) * cdiv(problem.n, tile_n)
         if tiles > problem.sms:
-            yield replace(tile, persistent=True)
+            yield replace(tile, persistent=True, band=8 if problem.m > tile_m else 1)
             continue
         yield tile
         if (splits := min(problem.sms // tiles, problem.k // 512, 8)) > 1:

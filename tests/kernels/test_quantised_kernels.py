@@ -29,6 +29,7 @@ CASES = {
         "sm90a",
         "3x61x523",
     ),
+    "carried rowwise": (ROWWISE, BYTES.apply({**LARGE, "tile_m": 128}), "sm90a", "70x72x1424"),
     "rowwise on Ada": (ROWWISE, AMPERE, "sm89", "35x70x208"),
     "blockwise": (
         BLOCKWISE,
