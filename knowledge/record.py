@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Literal, TypeVar, get_args
+from typing import Literal, get_args
 
 from pydantic import BaseModel
 
@@ -18,7 +18,6 @@ Part = Literal["load", "multiply", "epilogue", "tiling", "launch"]
 Value = bool | int | str
 Facets = dict[str, tuple[Value, ...]]
 """Some values for each of some facets. A facet is one decision about a kernel, or one fact of a problem."""
-Choice = TypeVar("Choice", bound=str)
 
 
 def digest(content: object) -> str:
@@ -77,7 +76,7 @@ class Record(BaseModel, frozen=True, extra="forbid"):
         return digest(self.model_dump(exclude_defaults=True))
 
 
-def parse_choice(what: str, text: str, choices: Sequence[Choice]) -> Choice:
+def parse_choice[Choice: str](what: str, text: str, choices: Sequence[Choice]) -> Choice:
     """Read `Atom`, ` TILE` and the like as one of the choices."""
     word = text.strip().lower().replace("ized", "ised")
     for choice in choices:

@@ -17,9 +17,9 @@ from vibegemm.kernels.expressions import cdiv
 from vibegemm.kernels.runtime.driver import api, checked
 from vibegemm.sandbox.reports import ShapeTiming
 
-Enqueue = Callable[[int], object]
+type Enqueue = Callable[[int], object]
 """Enqueues one launch. It is given the launch's number in its block, by which it chooses an input set."""
-Capture = Callable[[Callable[[], None], int], Callable[[], object]]
+type Capture = Callable[[Callable[[], None], int], Callable[[], object]]
 """Records what a function enqueues on a stream, and returns a function that enqueues it there again."""
 
 MAX_LAUNCHES = 1000

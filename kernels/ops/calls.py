@@ -11,7 +11,7 @@ from vibegemm.kernels.registry.kernel import Kernel, NoKernelError, Request
 from vibegemm.kernels.specs import Spec
 
 Tensors = Sequence[torch.Tensor]
-Call = Callable[[Tensors, list[int], Sequence[float]], Tensors]
+type Call = Callable[[Tensors, list[int], Sequence[float]], Tensors]
 """From the inputs followed by any outputs to write, their addresses and the scalars, to the outputs."""
 
 _PADDED_DEPTH = 64

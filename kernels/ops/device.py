@@ -20,7 +20,7 @@ from vibegemm.kernels.runtime.compiler import compile_cached
 from vibegemm.kernels.runtime.driver import Gpu, api, checked, describe
 from vibegemm.kernels.runtime.launch import Launcher, Module, failure, library
 
-Enqueue = Callable[[dict[str, int], Mapping[str, float]], None]
+type Enqueue = Callable[[dict[str, int], Mapping[str, float]], None]
 """Launches on the current stream, given the tensors' addresses and the scalars, by name."""
 
 _WORKSPACE_ALIGNMENT = 512

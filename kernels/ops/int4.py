@@ -33,7 +33,7 @@ class Int4Weights(NamedTuple):
         codes = split(nibbles, RUN)[..., NIBBLES].flatten(1)[:, :depth]
         size = _group_size(codes.shape[1], len(self.groups))
         scale, zero = self.groups.float().repeat_interleave(size, 0)[: codes.shape[1]].permute(2, 1, 0)
-        weights = (codes - zero) * scale
+        weights: torch.Tensor = (codes - zero) * scale
         return weights if self.order is None else weights[:, self.order.argsort()]
 
 

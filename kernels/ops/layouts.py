@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 
@@ -13,7 +13,6 @@ from vibegemm.kernels.errors import InputError
 from vibegemm.kernels.expressions import symbolic
 from vibegemm.kernels.specs import Spec, solve_dimensions
 
-_Axis = TypeVar("_Axis")
 Sizes = tuple[int, ...]
 Layout = tuple[Sizes, Sizes, torch.dtype]
 """A shape, its strides and a dtype, which is all that allocating a tensor takes."""
@@ -106,7 +105,7 @@ def _is_folded(spec: Spec, name: str) -> bool:
     return len(first) > 1 and first[0] in spec.dimensions and spec.tensors[name].shape[:1] == first[:1]
 
 
-def _as_stored(axes: Sequence[_Axis], layout: str) -> tuple[_Axis, ...]:
+def _as_stored[Axis](axes: Sequence[Axis], layout: str) -> tuple[Axis, ...]:
     return tuple(axes) if layout == "row" else (*axes[:-2], axes[-1], axes[-2])
 
 

@@ -10,7 +10,7 @@ from vibegemm.kernels.ops.calls import Callee, Tensors, allocate
 from vibegemm.kernels.ops.layouts import Binding
 from vibegemm.kernels.specs import Spec
 
-Backward = Callable[..., Sequence[Tensor | None]]
+type Backward = Callable[..., Sequence[Tensor | None]]
 """From a context and the outputs' gradients to the inputs'. The context has `saved_tensors` and `scalars`."""
 
 _LIBRARY = torch.library.Library("vibegemm", "FRAGMENT")  # type: ignore[no-untyped-call]

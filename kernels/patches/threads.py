@@ -8,7 +8,7 @@ from vibegemm.kernels.family.layout import Layout, TiledLayout
 from vibegemm.kernels.family.mma_sync import MmaSyncLayout
 from vibegemm.kernels.family.wgmma import WgmmaLayout
 from vibegemm.kernels.patches.epilogue import Load
-from vibegemm.kernels.quantised.eight_bit import PromotingLayout
+from vibegemm.kernels.quantised.layouts import PromotingLayout
 
 _WORKING_REGISTERS = 36
 """What a wgmma consumer needs beside its sums and its early loads."""

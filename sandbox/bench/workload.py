@@ -10,7 +10,7 @@ from vibegemm.kernels.expressions import evaluate
 from vibegemm.kernels.ops.layouts import torch_dtype
 from vibegemm.kernels.specs import Spec
 
-Contender = Callable[..., Any]
+type Contender = Callable[..., Any]
 """Takes one set of inputs, and returns a tensor or a tuple of them."""
 
 

@@ -46,7 +46,7 @@ class Site:
         return self.step.operation.evaluate(self.xp, operands, self.step.settings(self.dimensions))
 
 
-Rule = Callable[[Site, Sequence[Bounded]], Bounded]
+type Rule = Callable[[Site, Sequence[Bounded]], Bounded]
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class Draw:
         return terms, weights
 
 
-Maker = Callable[[Draw, Step], Mapping[str, Palette | HostArray]]
+type Maker = Callable[[Draw, Step], Mapping[str, Palette | HostArray]]
 """Makes those of a step's inputs that need care, by name."""
 
 

@@ -14,9 +14,9 @@ from vibegemm.sandbox.interpreter.syntax import Address, Operand, Register, Stat
 from vibegemm.sandbox.interpreter.threads import SPECIAL_REGISTERS, Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
 
-Reader = Callable[[Wave], Array]
-Writer = Callable[[Wave, Lanes, Array], None]
-Run = Callable[[Wave, Lanes], None]
+type Reader = Callable[[Wave], Array]
+type Writer = Callable[[Wave, Lanes, Array], None]
+type Run = Callable[[Wave, Lanes], None]
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 ORDERINGS = ("relaxed", "acquire", "release", "acq_rel")
@@ -192,7 +192,7 @@ def elements(operand: Operand) -> Sequence[Operand]:
 
 
 Steps = Run | Sequence[Run | Gate]
-Decoder = Callable[[Instruction], Steps]
+type Decoder = Callable[[Instruction], Steps]
 _DECODERS: dict[tuple[str, bool | None], Decoder] = {}
 
 

@@ -157,7 +157,7 @@ class SharedMemory(Region):
         """Once a wave has ended: no block may have left while its shared memory was in use."""
         known = self.clocks.known.reshape(self.geometry.blocks, -1, self.clocks.agents).max(axis=1)
         for block, agent in np.argwhere(self._visits > known)[:1].tolist():
-            thread, time = block * self.geometry.stride, self._visits[block, agent]
+            thread, time = block * self.geometry.stride, int(self._visits[block, agent])
             who, remedy = self._describe(agent, time)
             if agent < self.clocks.warps:
                 remedy = "End the kernel with a cluster barrier"

@@ -18,7 +18,7 @@ def literal(text: str, dtype: Type) -> Array:
     """One value. Raises `ValueError` for text that is not a number."""
     if re.fullmatch(r"0[fFdD][0-9a-fA-F]+", text):
         size = (len(text) - 2) // 2
-        value = np.array([int(text[2:], 16)], UNSIGNED[size])
+        value: Array = np.array([int(text[2:], 16)], UNSIGNED[size])
         return value.view(dtype) if size == dtype.itemsize else value.view(f"f{size}").astype(dtype)
     if dtype.kind == "f" or "." in text:
         return np.array([float(text)], f"f{dtype.itemsize}").view(dtype)

@@ -91,7 +91,7 @@ def warps_of(threads: Array) -> Array:
     if threads[-1] - threads[0] < len(threads):
         return np.arange(threads[0] // WARP, threads[-1] // WARP + 1)
     warps = threads // WARP
-    return warps[np.concatenate(([True], warps[1:] != warps[:-1]))]
+    return np.compress(np.concatenate(([True], warps[1:] != warps[:-1])), warps)
 
 
 def _unravel(index: Array, extent: tuple[int, ...]) -> list[Array]:

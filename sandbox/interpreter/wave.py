@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from vibegemm.sandbox.interpreter.memory import LOCAL_WINDOW, SHARED_WINDOW, Par
 from vibegemm.sandbox.interpreter.shared import SharedMemory
 
 PRINT_LIMIT = 64 * 1024
-State = TypeVar("State")
 _OWN_WINDOWS = {"shared": SHARED_WINDOW, "local": LOCAL_WINDOW}
 
 
@@ -57,7 +56,7 @@ class Wave:
         self._polls: set[int] = set()
         self._states: dict[Callable[[Wave], Any], Any] = {}
 
-    def state(self, kind: Callable[["Wave"], State]) -> State:
+    def state[State](self, kind: Callable[["Wave"], State]) -> State:
         """The state that a family of instructions keeps, made on first use."""
         if kind not in self._states:
             self._states[kind] = kind(self)

@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any
 
 from vibegemm.kernels.errors import MachineError, VibeGemmError
 from vibegemm.kernels.runtime.driver import Gpu
 from vibegemm.sandbox.cancellation import CancelledError, raise_if_cancelled
 from vibegemm.sandbox.workers.pool import LocalPool
 from vibegemm.sandbox.workers.process import Done
-
-T = TypeVar("T")
 
 _ATTEMPTS = 3
 _START_SECONDS = 30
@@ -27,7 +25,7 @@ def _pool_of_this_process() -> LocalPool:
     return LocalPool()
 
 
-def _run_on_a_core(job: partial[T]) -> Done[T]:
+def _run_on_a_core[T](job: partial[T]) -> Done[T]:
     return _pool_of_this_process().run(job)
 
 
@@ -40,7 +38,7 @@ class _Station:
     def card(self) -> Gpu | None:
         return next(iter(self._pool.gpus), None)
 
-    def run(self, job: partial[T]) -> Done[T]:
+    def run[T](self, job: partial[T]) -> Done[T]:
         return self._pool.run(job, self.card())
 
 
@@ -66,7 +64,7 @@ class RayPool:
     def prepare(self, gpu: Gpu) -> None:
         """The stations are running already."""
 
-    def run(self, job: partial[T], gpu: Gpu | None = None) -> Done[T]:
+    def run[T](self, job: partial[T], gpu: Gpu | None = None) -> Done[T]:
         errors = self._ray.exceptions
         lost: list[Any] = []
         for _ in range(_ATTEMPTS):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from filelock import Timeout
 
@@ -18,8 +18,6 @@ from vibegemm.kernels.runtime.driver import Gpu
 from vibegemm.sandbox.cancellation import acquired, raise_if_cancelled
 from vibegemm.sandbox.locks import gpu_lock
 from vibegemm.sandbox.workers.process import Done, Worker, WorkerLostError
-
-T = TypeVar("T")
 
 _WAIT_SECONDS = 0.01
 
@@ -34,7 +32,7 @@ class Pool(Protocol):
     def prepare(self, gpu: Gpu) -> None:
         """A job for this kind of card is coming. Returns at once."""
 
-    def run(self, job: partial[T], gpu: Gpu | None = None) -> Done[T]:
+    def run[T](self, job: partial[T], gpu: Gpu | None = None) -> Done[T]:
         """Run a module's function in a worker, alone on any one card of `gpu`'s kind if that is given.
 
         The function's return annotation must be one that pydantic can carry as JSON. A job whose worker
@@ -70,7 +68,7 @@ class LocalPool:
     def prepare(self, gpu: Gpu) -> None:
         self._stock(self.gpus.index(gpu))
 
-    def run(self, job: partial[T], gpu: Gpu | None = None) -> Done[T]:
+    def run[T](self, job: partial[T], gpu: Gpu | None = None) -> Done[T]:
         with acquired(self._free_cores) if gpu is None else self._card(gpu) as index:
             try:
                 return self._run_once(job, index)
@@ -83,7 +81,7 @@ class LocalPool:
                 while workers:
                     workers.pop().kill()
 
-    def _run_once(self, job: partial[T], index: int | None) -> Done[T]:
+    def _run_once[T](self, job: partial[T], index: int | None) -> Done[T]:
         self._stock(index)
         with self._guard:
             worker = self._idle[index].pop() if self._idle[index] else Worker(index)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import psutil
 
@@ -18,8 +18,6 @@ from vibegemm.kernels.errors import InputError, MachineError
 from vibegemm.sandbox.cancellation import raise_if_cancelled
 from vibegemm.sandbox.rejection import RejectedError
 from vibegemm.sandbox.workers.child import Message, result_type
-
-T = TypeVar("T")
 
 GPU_VARIABLE = "VIBEGEMM_WORKER_GPU"
 MAX_PRINTED = 2000
@@ -38,7 +36,7 @@ class WorkerLostError(MachineError):
 
 
 @dataclass(frozen=True)
-class Done(Generic[T]):
+class Done[T]:
     result: T
     printed: str
 
@@ -72,7 +70,7 @@ class Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def run(self, job: partial[T]) -> Done[T]:
+    def run[T](self, job: partial[T]) -> Done[T]:
         """Raises what the job raised. A worker that may be damaged is dead afterwards."""
         try:
             if self._warming:

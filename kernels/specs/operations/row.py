@@ -15,7 +15,7 @@ Array = Any
 Settings = Mapping[str, Any]
 """An operation's attributes, with the defaults filled in."""
 
-Emit = Callable[..., Any]
+type Emit = Callable[..., Any]
 """`emit(operation, *inputs, **attributes)` applies a simpler operation and returns its result."""
 
 

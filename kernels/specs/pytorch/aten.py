@@ -11,7 +11,7 @@ from vibegemm.kernels.dtypes import parse_dtype
 from vibegemm.kernels.specs.pytorch import products, reductions, views
 from vibegemm.kernels.specs.pytorch.builder import Builder, Operand, require
 
-Rule = Callable[..., Any]
+type Rule = Callable[..., Any]
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

@@ -18,7 +18,7 @@ from vibegemm.sandbox.interpreter.instructions.floating import maximum, minimum
 from vibegemm.sandbox.interpreter.threads import Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
 
-Update = Callable[..., Array]
+type Update = Callable[..., Array]
 
 
 def _numeric(on_integers: Update, on_floats: Update) -> Update:
@@ -89,7 +89,7 @@ def _atomic(instruction: Instruction) -> Run:
             else:
                 region.accumulate(positions, threads[chosen], size)
             # In global memory, and only there, the GPU flushes subnormal f32 values.
-            prepare = flush if kind == "f32" and region is not wave.shared else np.asarray
+            prepare: Update = flush if kind == "f32" and region is not wave.shared else lambda each: each
             indices = np.arange(len(threads))[chosen]
             for turn in _turns(positions):
                 found[indices[turn]] = old = region.peek(positions[turn], dtype, found.shape[1])

@@ -20,7 +20,7 @@ from vibegemm.sandbox.interpreter.formats import (
 from vibegemm.sandbox.interpreter.threads import Lanes
 from vibegemm.sandbox.interpreter.wave import Wave
 
-_Relation = Callable[[Array, Array], Array]
+type _Relation = Callable[[Array, Array], Array]
 _ORDERED: dict[str, _Relation] = {
     "eq": np.equal,
     "ne": lambda a, b: (a < b) | (a > b) if a.dtype.kind == "f" else a != b,

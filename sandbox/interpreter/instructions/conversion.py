@@ -22,7 +22,7 @@ from vibegemm.sandbox.interpreter.formats import (
 )
 from vibegemm.sandbox.interpreter.instructions.floating import ROUNDINGS, rectify, saturate
 
-_Conversion = Callable[[Array], Array]
+type _Conversion = Callable[[Array], Array]
 _TO_WHOLE: dict[str, _Conversion] = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 TF32_MASK = 0xFFFFE000
 

@@ -20,7 +20,7 @@ from vibegemm.sandbox.interpreter.formats import (
 
 ARITHMETIC_TYPES = ("f16", "bf16", "f16x2", "bf16x2", "f32", "f64")
 ROUNDINGS = ("rn", "rz", "rm", "rp")
-Function = Callable[..., Array]
+type Function = Callable[..., Array]
 
 
 def minimum(a: Array, b: Array) -> Array:

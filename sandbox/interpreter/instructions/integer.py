@@ -73,7 +73,8 @@ def _find_set_bit(mask: Array, base: Array, offset: Array) -> Array:
     chosen = (mask[:, None] >> places & 1 != 0) & is_ahead
     counts = np.cumsum(chosen, axis=1)
     found = chosen & (counts == np.where(nth < 0, counts[:, -1:] + nth + 1, np.maximum(nth, 1)))
-    return np.where(found.any(axis=1), found.argmax(axis=1), -1).astype(np.uint32)
+    place: Array = np.where(found.any(axis=1), found.argmax(axis=1), -1)
+    return place.astype(np.uint32)
 
 
 def _shift_count(count: Array, like: Array) -> Array:

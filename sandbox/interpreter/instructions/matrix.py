@@ -33,7 +33,7 @@ def _take_layout(instruction: Instruction) -> Callable[[Array], Array]:
     instruction.ignore("sync", "aligned", "x1", "x2", "x4")
     instruction.require(["m8n8"])
     instruction.require(["b16"])
-    return _transposed if instruction.take("trans") else np.asarray
+    return _transposed if instruction.take("trans") else lambda registers: registers
 
 
 def _rows(

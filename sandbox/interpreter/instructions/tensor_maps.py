@@ -63,7 +63,8 @@ class _Tensor:
 
 @lru_cache(maxsize=1024)
 def _decode(data: bytes) -> _Tensor | None:
-    mark, (address,), strides, shape, box, span, rank, name = np.frombuffer(data, _FIELDS).tolist()[0]
+    fields: Array = np.frombuffer(data, _FIELDS)
+    mark, (address,), strides, shape, box, span, rank, name = fields.tolist()[0]
     dtype = DTYPES.get(name.decode(errors="replace"))
     if mark != _MARK or dtype is None:
         return None
@@ -106,7 +107,7 @@ class Box:
         return positions
 
 
-Boxes = Callable[[Wave, Lanes], Iterator[Box]]
+type Boxes = Callable[[Wave, Lanes], Iterator[Box]]
 
 
 def _box(wave: Wave, tensor: _Tensor, corner: list[int], thread: int, is_store: bool) -> Box:

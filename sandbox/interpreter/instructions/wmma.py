@@ -42,7 +42,7 @@ class _Tile:
         is_transposed = (instruction.require(["row", "col"]) == "col") != (role == "b")
         self.lines, length = (columns, self.rows) if is_transposed else (self.rows, columns)
         self.arrange: Callable[[Array], Array] = (
-            (lambda each: each.transpose(0, 2, 1)) if is_transposed else np.asarray
+            (lambda each: each.transpose(0, 2, 1)) if is_transposed else (lambda each: each)
         )
         self._pieces = np.arange(0, length * self.dtype.itemsize, _PIECE)
         self._address = instruction.address(address)
