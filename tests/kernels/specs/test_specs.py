@@ -106,7 +106,7 @@ def test_a_fault_is_located(tensors, ops, message):
     [
         ("gem", "Unknown spec 'gem'.*gemm"),
         ("../model", "Unknown spec"),
-        ('{"a": 1,\n}', "line 2"),
+        ('{"a": 1,\n}', "trailing comma.*line 1 column 8"),
         ("// A remark.\n{}", "not valid JSON.*line 1"),
         ('{"ops": 1, "ops": 2}', "'ops' appears twice"),
         ("[" * 20000, "not valid JSON"),
