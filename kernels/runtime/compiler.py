@@ -132,7 +132,7 @@ def compile_source(source: str, architecture: Architecture) -> Binary:
 
 def cache_path(source: str, architecture: Architecture) -> Path:
     """Where the binary of this source is kept. The folder may be deleted at any time."""
-    # The CUDA headers are released with NVRTC, and CUTLASS is pinned, so their folders are not in the key.
+    # The CUDA headers are released with NVRTC, and the others are pinned, so no folder is in the key.
     key = "\0".join([source, compiler_version(), *_options(architecture)])
     return home() / "cache" / "binaries-1" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
 
