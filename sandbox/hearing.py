@@ -4,7 +4,9 @@ import contextvars
 import secrets
 import threading
 import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -40,6 +42,19 @@ _NO_SMALL_SHAPE = RejectedError.of(
 )
 
 
+@contextmanager
+def _aside[T](jobs: Sequence[Callable[[], T]], threads: int) -> Iterator[list[Future[T]]]:
+    """Run jobs in the background. Those that the block has not waited for are cancelled."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(threads) as executor:
+        with cancellable(stop):
+            futures = [executor.submit(contextvars.copy_context().run, job) for job in jobs]
+        try:
+            yield futures
+        finally:
+            stop.set()
+
+
 @dataclass
 class Hearing:
     """Its methods raise `RejectedError`, and keep what they learnt until then for the report."""
@@ -72,15 +87,14 @@ class Hearing:
         self.checked_on = "cpu"
         self._rule_out_looping(build, min(small, key=self.task.spec.flops))
         unchecked = []
-        for shape in small:
-            try:
-                done = self._interpret(build, shape, Effort() if self.thorough else _CPU_EFFORT, _CPU_SECONDS)
-            except RejectedError as error:
-                if error.rejection.verdict != "unchecked":
-                    raise
-                unchecked.append(error)  # Another shape may still show a fault.
-            else:
-                self._record(shape, done)
+        with self._verdicts(build, small) as verdicts:
+            for shape, verdict in zip(small, verdicts, strict=True):
+                try:
+                    self._record(shape, verdict())
+                except RejectedError as error:
+                    if error.rejection.verdict != "unchecked":
+                        raise
+                    unchecked.append(error)  # Another shape may still show a fault.
         if unchecked:
             raise unchecked[0]
         self._reach_further(build)
@@ -98,18 +112,13 @@ class Hearing:
         effort = Effort() if self.thorough else _GPU_EFFORT
         job = partial(check_on_gpu, self.task.spec, runnable, chosen, effort, secrets.randbits(62))
         small = shapes.on_cpu(self.task, own.header, shapes.RACE_HUNT)
-        stop = threading.Event()
-        with ThreadPoolExecutor(1) as aside:
-            with cancellable(stop):
-                opinion = aside.submit(contextvars.copy_context().run, self._opinion, own, small)
+        with _aside([partial(self._opinion, own, small)], 1) as (opinion,):
             try:
                 done = self.pool.run(job, gpu)
                 self.passed, self.printed = chosen, done.printed
                 found = opinion.result()
             except RejectedError as error:
                 raise self._explained(error, own, runnable, opinion) from None
-            finally:
-                stop.set()
         counts = zip(chosen, done.result, strict=True)
         if cut := [f"{count} at {shape_text(shape)}" for shape, count in counts if count < len(TRIALS)]:
             self.notes.append(f"Launches were slow, so fewer than {len(TRIALS)} were made: {', '.join(cut)}.")
@@ -139,6 +148,16 @@ class Hearing:
     def _interpret(self, build: Build, shape: Shape, effort: Effort, seconds: float) -> Done[Interpreted]:
         job = partial(check_on_cpu, self.task, build, shape, effort, seconds, secrets.randbits(62))
         return self.pool.run(job)
+
+    @contextmanager
+    def _verdicts(self, build: Build, small: list[Shape]) -> Iterator[list[Callable[[], Done[Interpreted]]]]:
+        """For each shape, a function that awaits its trials. Thorough ones repay a worker of their own."""
+        if not self.thorough:
+            yield [partial(self._interpret, build, shape, _CPU_EFFORT, _CPU_SECONDS) for shape in small]
+            return
+        jobs = [partial(self._interpret, build, shape, Effort(), _CPU_SECONDS) for shape in small]
+        with _aside(jobs, self.pool.cores) as futures:
+            yield [future.result for future in futures]
 
     def _rule_out_looping(self, build: Build, tiny: Shape) -> None:
         """Only a tiny shape tells a loop from slowness. Any other fault is clearer at a larger one."""
