@@ -15,68 +15,85 @@ from vibegemm.kernels.family.wgmma import WgmmaLayout
 
 @dataclass(frozen=True)
 class Rates:
-    """Microseconds, or bytes a microsecond, fitted to an H100; clusters and stream-K are set by hand."""
+    """Microseconds, or bytes a microsecond, fitted to an H100 as a whole: none is a hardware limit."""
 
-    launch: float = 1.44
+    launch: float = 1.3
     late_launch: float = 0.519
     """What a launch loses without dependent launch."""
-    multicast_b: float = 2.25
-    multicast_a: float = 2.12
-    """How much more of the port a multicast row takes."""
-    cluster_launch: float = 0.2
-    tensor_cycle: float = 0.000513
-    throttle: float = 0.354
+    cluster_launch: float = 0.203
+    tensor_cycle: float = 0.000528
+    throttle: float = 0.263
     """How much slower the clock is when every tensor core is busy."""
-    wgmma_overhead: float = 5.75
+    wgmma_overhead: float = 4.24
     """In columns of its width."""
     solo: float = 1
     """How much slower the MMAs run when one warpgroup issues them all."""
-    shared_cycle: float = 0.000637
-    issue: float = 0.106
+    shared_cycle: float = 0.000649
+    issue: float = 0.0589
     """Of a K block's barriers and waits."""
-    chain: float = 0.00791
+    chain: float = 0.0081
     """Of one wgmma that must follow another on the same sums."""
     drain: float = 0.0794
     """Of waiting for a K block's MMAs to end."""
-    port: float = 202e3
-    l2: float = 13.4e6
+    port: float = 130e3
+    l2: float = 8.24e6
+    multicast: float = 0.517
+    """The share of the port's time that a multicast row takes."""
+    lockstep: float = 0.0315
+    """The share that a K block loses to keeping step with its cluster. Later waves lose less."""
+    neighbours: float = 13.1
+    """How many consecutive workers run so close together that their requests to L2 can merge."""
+    merging: float = 0.738
+    """The share of their repeated requests that do."""
+    drift: float = 912
+    """The K blocks after which workers are so far out of step that half as many merge."""
+    exchange: float = 0.478
+    """Of trading a tile's part of its rows' reductions."""
+    coupling: float = 1.69
+    """What that adds between tiles when a cluster's blocks hold each other up."""
     split_rows: float = 1.03
     """What a row that misses a 128-byte line costs beyond one that starts on it."""
-    latency: float = 0.0713
-    memory_latency: float = 0.409
+    latency: float = 0.0624
+    memory_latency: float = 0.463
     """What a block's first reader waits beyond that."""
-    memory: float = 2.97e6
-    memory_port: float = 132e3
+    memory: float = 3.48e6
+    memory_port: float = 57.4e3
     """What one SM can draw from memory."""
-    link: float = 2.35e6
+    straggling: float = 0.954
+    """How much of its wait for its own port a sparse last wave shows."""
+    short_rows: float = 0.0445
+    """The share that memory loses when a K block takes only one line of each row of weights."""
+    link: float = 2.43e6
     """Between the two halves of L2."""
-    reread: float = 0.61
+    reread: float = 0.66
     """The share of each wave's operands that L2 no longer holds."""
-    tma_store: float = 52.3e3
+    tma_store: float = 38.8e3
     staged_store: float = 34.5e3
     direct_store: float = 12.8e3
-    instruction: float = 0.000006
+    instruction: float = 0.00000845
     """Of one thread's, in an epilogue."""
     tile: float = 0.248
-    pack: float = 70.5e3
+    pack: float = 68.2e3
     """Results that a warpgroup rounds and stages in a microsecond."""
-    narrow_store: float = 0.976
+    narrow_store: float = 1.14
     """How much slower a store is whose boxes are not whole 128-byte lines."""
-    deferred: float = 0.411
+    split_sectors: float = 1.54
+    """And one whose rows do not end on a sector of 32 bytes."""
+    deferred: float = 0.414
     """The share of a deferred store that still shows."""
-    shadow: float = 0.209
+    shadow: float = 0.23
     """The share of a ping-pong store that still shows."""
-    meeting: float = 1.38
+    meeting: float = 1.14
     meeting_part: float = 0.0107
-    meeting_port: float = 64.6e3
-    cluster_meeting: float = 0.8
-    cluster_port: float = 75e3
-    scattered: float = 1.5
+    meeting_port: float = 59.1e3
+    cluster_meeting: float = 0.739
+    cluster_port: float = 77.8e3
+    scattered: float = 1.3
     """How much slower stream-K's blocks are, as they share no operands."""
-    second_kernel: float = 0.871
-    partials: float = 1.9e6
-    overlap: float = 4.32
-    softness: float = 4.96
+    second_kernel: float = 0.923
+    partials: float = 1.63e6
+    overlap: float = 3.39
+    softness: float = 5.46
     """The orders of the norms that stand for the slowest of overlapping costs: a kernel's and a K block's."""
 
 
@@ -97,7 +114,7 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100, pac
     waves = max(1, cdiv(units, workers))
     busy = max(1, (workers if config.stream_k else cdiv(units, waves)) * layout.cluster)
 
-    block = _k_block(layout, problem, rates, busy, pace, crowded=waves > 1 and not config.persistent)
+    block = _k_block(layout, problem, rates, busy, pace, waves)
     loop = cdiv(k_blocks, parts) * block
     stores, arithmetic = _epilogue(layout, problem, rates)
     store = stores + arithmetic
@@ -105,6 +122,7 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100, pac
         between = max(store - loop, 0) / 2 + rates.shadow * stores
     else:
         between = rates.tile + arithmetic + stores * (rates.deferred if config.defer_store else 1)
+    between += rates.coupling * (config.fuse_rows and layout.cluster > 1)
     if layout.specialised and not config.persistent:
         between += rates.launch
     compute = waves * loop + (waves - 1) * between
@@ -125,6 +143,11 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100, pac
 
     traffic = _traffic(layout, problem, rates, busy, waves)
     memory = _slowest(rates.overlap, traffic / rates.memory, traffic / rates.memory_port / busy)
+    if waves > 1 and not config.stream_k:
+        last = (units - (waves - 1) * workers) * layout.cluster
+        starved = max(0, 1 / rates.memory_port - last / rates.memory)
+        memory += rates.straggling * starved * traffic / (units * layout.cluster)
+    memory *= 1 + rates.short_rows * (layout.row_bytes(layout.operands[1]) <= 128)
     # A line crosses to L2's other half unless all its readers are on its own side.
     readers = {"a": tiles_n, "b": tiles_m}
     crossing = sum(_bytes(each, problem) * (1 - 0.5 ** readers[each.tile]) for each in layout.operands)
@@ -150,7 +173,7 @@ def _bytes(operand: Operand, problem: Problem) -> float:
 
 
 def _k_block(
-    layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, pace: float, *, crowded: bool
+    layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, pace: float, waves: int
 ) -> float:
     config, width = layout.config, layout.fragment_columns
     instructions = layout.fragments * layout.tile_warps / 4 * layout.steps
@@ -158,14 +181,19 @@ def _k_block(
     multiply *= rates.solo if layout.tile_warps == 4 else 1
     shared = instructions * (64 + width) / 4 * rates.shared_cycle
     received = requested = 0.0
+    distinct = _distinct(layout, problem, rates)
+    merging = rates.merging / (1 + waves * problem.k / (config.tile_k * config.splits * rates.drift))
     for operand in layout.operands:
         row = problem.k if operand.k_major else problem.m if operand.tile == "a" else problem.n
         misses = 0 if operand.matrix.is_workspace else 1 - math.gcd(int(row * operand.value_bytes), 64) / 64
         rows = min(operand.extent, problem.m if operand.tile == "a" else problem.n)
         size = rows * layout.row_bytes(operand) * (1 + rates.split_rows * misses)
-        multicast = rates.multicast_a if operand.tile == "a" else rates.multicast_b
-        received += size * (multicast if operand.sharers > 1 else 1)
-        requested += size / operand.sharers
+        if operand.sharers > 1:
+            received += size * rates.multicast
+            requested += size / operand.sharers
+        else:
+            received += size
+            requested += size * (1 - merging * (1 - distinct[operand.tile]))
     fetch = _slowest(rates.softness, received / rates.port, requested * busy / rates.l2)
     multiply *= 1 + rates.throttle * busy / problem.sms
     math_time = max(multiply, shared) + rates.drain * (not config.overlap_mma) / (layout.tile_warps / 4) ** 2
@@ -175,7 +203,7 @@ def _k_block(
         return (math_time + 2 * fetch + rates.latency) * (0.95 if config.swizzle else 1)
     # Without a pipeline, the latency is covered only by the other blocks on the SM.
     in_flight = layout.stages - config.overlap_mma
-    if crowded and not layout.specialised:
+    if waves > 1 and not layout.specialised:
         in_flight *= min(
             4,
             layout.shared_limit // layout.shared_bytes,
@@ -187,7 +215,18 @@ def _k_block(
     )
     round_trip = (rates.latency + rates.memory_latency * fresh + math_time + fetch) / in_flight
     slowest = _slowest(rates.softness, math_time, fetch, round_trip, rates.issue + rates.chain * layout.steps)
-    return slowest * (1 if layout.specialised else 1.15)
+    return slowest * (1 + rates.lockstep * (layout.cluster > 1) / waves) * (1 if layout.specialised else 1.15)
+
+
+def _distinct(layout: WgmmaLayout, problem: Problem, rates: Rates) -> dict[str, float]:
+    """Of the tiles of each operand that neighbouring workers ask for, the share that differ."""
+    config = layout.config
+    workers = max(1, rates.neighbours / config.splits)
+    if config.band > 1:
+        rows = min(cdiv(config.band, config.cluster_m), cdiv(problem.m, config.tile_m * config.cluster_m))
+        return {"a": min(1, rows / workers), "b": 1 / min(rows, workers)}
+    columns = cdiv(problem.n, layout.tile_columns * config.cluster_n)
+    return {"a": 1 / min(columns, workers), "b": min(1, columns / workers)}
 
 
 def _epilogue(layout: WgmmaLayout, problem: Problem, rates: Rates) -> tuple[float, float]:
@@ -196,9 +235,10 @@ def _epilogue(layout: WgmmaLayout, problem: Problem, rates: Rates) -> tuple[floa
     elements = min(config.tile_m, problem.m) * layout.tile_columns
     rate = {"tma": rates.tma_store, "staged": rates.staged_store, "direct": rates.direct_store}[config.store]
     rate /= rates.narrow_store if config.store == "tma" and layout.chunk_swizzle < 64 else 1
+    rate /= rates.split_sectors if layout.tile_columns % 16 else 1
     arithmetic = extension.instructions * rates.instruction * config.tile_m * layout.tile_columns
     warps = min(layout.tile_warps, layout.storing_warps)
-    exchange = 2 * rates.latency * config.fuse_rows
+    exchange = rates.exchange * config.fuse_rows
     moved = elements * (2 / rate + extension.element_bytes / rates.tma_store)
     packing = elements / rates.pack / max(1, warps / 4)
     return moved, packing + arithmetic * max(1, 6 / warps) + exchange

@@ -36,7 +36,7 @@ def space(problem: Problem) -> Iterator[Config]:
     stores = ("staged" if is_ragged else "tma", "direct")
     may_swap = problem.spec.core.is_plain and not is_ragged
     for tile, tiles in _tiles(_repacked(product, problem), problem, len(product.weights), may_swap=may_swap):
-        for config in _schedules(tile, tiles, problem):
+        for config in _schedules(tile, tiles, problem, len(product.weights)):
             fused = () if problem.spec.core.is_plain else (_changed(config, fuse_rows=True, band=1),)
             for form in (config, *fused):
                 # The best way of storing that the variant and the tile allow.
@@ -91,7 +91,7 @@ def _widths(problem: Problem, height: int, rows: int, columns: int, weights: int
             continue
         cost = max(height, 64) * width + 48 * (height + width)
         whole[width] = cost * cdiv(tiles, problem.sms)
-        if (splits := _splits(tiles, problem)) > 1:
+        if (splits := _splits(tiles, problem, problem.sms)) > 1:
             split[width] = cost * (1 / splits + 512 / problem.k)
     best = {width for costs in (whole, split) for width in heapq.nsmallest(4, costs, key=costs.__getitem__)}
     # Round widths store fastest, and they are all that some variants accept.
@@ -99,39 +99,59 @@ def _widths(problem: Problem, height: int, rows: int, columns: int, weights: int
     return best | {width for width in usual if width <= widest and width < 2 * max(columns, 65)}
 
 
-def _splits(tiles: int, problem: Problem) -> int:
-    return min(problem.sms // max(tiles, 1), problem.k // 256, _MOST_SPLITS)
+def _splits(tiles: int, problem: Problem, sms: int) -> int:
+    return min(sms // max(tiles, 1), problem.k // 256, _MOST_SPLITS)
 
 
-def _schedules(tile: Config, tiles: int, problem: Problem) -> Iterator[Config]:
+def _schedules(tile: Config, tiles: int, problem: Problem, weights: int) -> Iterator[Config]:
     """The ways of spreading one kind of tile over the card."""
-    clusters = [tile]
-    if problem.m > tile.tile_m and tile.tile_n % 16 == 0:
-        # Measured: a tall band of narrow clusters loses up to a tenth.
-        clusters.append(_changed(tile, cluster_m=2, band=8 if tile.tile_n < 192 else tile.band))
-    if problem.n > tile.tile_n and tile.tile_m >= 64 and tile.tile_m % 16 == 0:
-        clusters.append(_changed(tile, cluster_n=2))
-    if len(clusters) == 3 and _splits(tiles, problem) > 4:
-        # Clusters of four cannot use every SM, but a deep, small product is bound by L2 and not by SMs.
-        splits = _splits(tiles, problem) * 15 // 16
-        yield _changed(tile, cluster_m=2, cluster_n=2, splits=splits, reduction="second_kernel")
-    for config in clusters:
-        if tiles <= problem.sms:
+    return _one_wave(tile, problem, weights) if tiles <= problem.sms else _many_waves(tile, problem)
+
+
+def _clusters(
+    tile: Config, problem: Problem, sides: tuple[tuple[int, int], ...]
+) -> Iterator[tuple[int, int]]:
+    """Those of these clusters that have tiles to share, and that can cut them evenly."""
+    for down, across in sides:
+        shares_b = problem.m > (down - 1) * tile.tile_m and tile.tile_n % (8 * down) == 0
+        shares_a = problem.n > tile.tile_n and tile.tile_m >= 64 and tile.tile_m % (8 * across) == 0
+        if (down == 1 or shares_b) and (across == 1 or shares_a):
+            yield down, across
+
+
+def _one_wave(tile: Config, problem: Problem, weights: int) -> Iterator[Config]:
+    """All tiles run at once, so their order matters only in which of them are neighbours."""
+    clusters = list(_clusters(tile, problem, ((1, 1), (2, 1), (1, 2), (4, 1), (2, 2), (1, 4))))
+    if tile.tile_m > tile.tile_n and (2, 1) in clusters and (1, 2) in clusters:
+        clusters.remove((1, 2))
+    for down, across in clusters:
+        rows, columns = cdiv(problem.m, tile.tile_m * down), cdiv(problem.n * weights, tile.tile_n * across)
+        blocks = problem.batch * rows * down * columns * across
+        # Neighbours should share the operand that their cluster does not, or else the larger one.
+        along_rows = down > 1 or (across == 1 and tile.tile_m > tile.tile_n)
+        config = _changed(tile, cluster_m=down, cluster_n=across, band=1 if along_rows else tile.band)
+        sms = problem.sms if down * across <= 2 else problem.sms * 10 // 11
+        if blocks <= sms:
             yield config
-            splits = _splits(tiles, problem)
-            if 1 < splits <= 8:
-                yield _changed(config, splits=splits)
-            if 1 < splits <= 3:
-                yield _changed(config, splits=2, cluster_k=2)
-            if splits > 2:
-                yield _changed(config, splits=splits, reduction="second_kernel")
-            continue
-        persistent = _changed(config, persistent=True)
+        splits = _splits(blocks, problem, sms)
+        if 1 < splits <= 8:
+            yield _changed(config, splits=splits)
+        if 1 < splits <= 3 and down * across <= 2:
+            yield _changed(config, splits=2, cluster_k=2)
+        if splits > 2:
+            yield _changed(config, splits=splits, reduction="second_kernel")
+
+
+def _many_waves(tile: Config, problem: Problem) -> Iterator[Config]:
+    for down, across in _clusters(tile, problem, ((1, 1), (2, 1), (1, 2))):
+        # Measured: a tall band of narrow clusters loses up to a tenth.
+        band = 8 if down > 1 and tile.tile_n < 192 else tile.band
+        persistent = _changed(tile, cluster_m=down, cluster_n=across, band=band, persistent=True)
         schedules = [persistent]
-        if config.tile_m * config.tile_n > 128 * 208:
+        if tile.tile_m * tile.tile_n > 128 * 208:
             schedules.append(_changed(persistent, defer_store=True))
-        elif (config.tile_n if config.swap else config.tile_m) in (64, 128, 192):
+        elif (tile.tile_n if tile.swap else tile.tile_m) in (64, 128, 192):
             schedules.append(_changed(persistent, schedule="pingpong", consumers=2))
         yield from schedules
-        if problem.k >= 4096 and config.tile_m * config.tile_n >= 128 * 128:
+        if problem.k >= 4096 and tile.tile_m * tile.tile_n >= 128 * 128:
             yield _changed(schedules[-1], stream_k=True)

@@ -20,8 +20,7 @@ class Paces:
     segment: float = 8
     """Of reading one of B's scales, and multiplying it by A's."""
     halves: float = 0.04
-    lockstep: float = 0.025
-    """Shares that a promoting kernel loses to reading A twice, and to keeping step with its cluster."""
+    """The share that a promoting kernel loses to reading A twice."""
     slice_issue: float = 78
     """Of a scheduler, for one slice of 4-bit weights."""
     slice_alone: float = 125
@@ -41,7 +40,7 @@ def promoting(layout: PromotingLayout, problem: Problem, segments: int, paces: P
     cycles = (
         paces.stage + strip + (layout.strips - 1) * (strip if layout.partials == 1 else max(multiply, add))
     )
-    lost = paces.halves * (layout.pieces > 1) + paces.lockstep * (layout.cluster > 1)
+    lost = paces.halves * (layout.pieces > 1)
     return hopper.microseconds(layout, problem, pace=cycles / paces.megahertz) * (1 + lost)
 
 

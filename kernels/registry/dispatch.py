@@ -13,7 +13,7 @@ from vibegemm.kernels.registry.kernel import Kernel, NoKernelError, Request
 
 _WORTH_A_BINARY = 1.02
 """How much faster a bucket's own kernel must promise to be than one that it can share."""
-_WORTH_A_FINER_BINARY = 1.06
+_WORTH_A_FINER_BINARY = 1.07
 _FEW_ROWS = 64
 """Below this, a taller tile loses far more than the cost model expects."""
 
