@@ -141,6 +141,9 @@ class ClaudeDriver:
         except (anthropic.AnthropicError, EOFError) as error:
             fault = _explain(error, self._orders.model)
             self.transcript.add("error", message=fault)
+            if isinstance(error, anthropic.BadRequestError) and "prompt is too long" in error.message:
+                self._start_afresh()
+                return None
             if not self._is_streaming:
                 raise StoppedError(fault) from None
             self._is_streaming = False
@@ -154,8 +157,7 @@ class ClaudeDriver:
                 self._count_mishap("Claude's replies were cut off at their length limit.")
                 self._say(_CUT_OFF)
             case "model_context_window_exceeded":
-                self._count_mishap("The model's context is too small for this work.")
-                self._messages = []
+                self._start_afresh()
             case "end_turn" | "tool_use":
                 pass
             case other:
@@ -233,6 +235,10 @@ class ClaudeDriver:
         self._mishaps += 1
         if self._mishaps > _MISHAPS:
             raise StoppedError(fault)
+
+    def _start_afresh(self) -> None:
+        self._count_mishap("The model's context is too small for this work.")
+        self._messages = []
 
     async def _recover(self, fault: str) -> None:
         self._count_mishap(fault)

@@ -233,6 +233,15 @@ def test_a_full_context_gives_way_to_the_status_and_the_remarks(endpoint, run_id
     assert "Wider tiles lost." in endpoint.requests[2]["messages"][0]["content"]
 
 
+def test_a_prompt_that_is_too_long_starts_a_new_conversation_but_not_for_ever(endpoint, run_id):
+    refusal = (400, error("invalid_request_error", "prompt is too long: 208310 tokens > 200000 maximum"))
+    endpoint.script = [reply(use("run_status", run_id=run_id)), refusal, DONE, *[refusal] * 10]
+    assert resume(run_id).exit_code == 0
+    assert [len(request["messages"]) for request in endpoint.requests] == [1, 3, 1]
+    stopped = resume(run_id)
+    assert stopped.exit_code == 1 and "context is too small" in stopped.stderr
+
+
 def test_the_token_budget_ends_the_work(endpoint, run_id):
     endpoint.script = [reply(use("run_status", run_id=run_id), cached=5000)] * 10
     result = resume(run_id, "--max-tokens", "300")

@@ -52,8 +52,8 @@ def reply(*blocks, stop=None, details=None, cached=0):
     ]
 
 
-def error(kind):
-    return {"type": "error", "error": {"type": kind, "message": f"Scripted {kind}."}}
+def error(kind, message=None):
+    return {"type": "error", "error": {"type": kind, "message": message or f"Scripted {kind}."}}
 
 
 def _protocol_fault(messages):
