@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio.to_thread
 import mcp_types as types
+from mcp import MCPError
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
@@ -54,6 +55,17 @@ class Server(MCPServer[None]):
         return types.CallToolResult(
             content=[types.TextContent(type="text", text=text)], structured_content=answer
         )
+
+    async def get_prompt(
+        self, name: str, arguments: dict[str, Any] | None = None, context: Context[None, Any] | None = None
+    ) -> types.GetPromptResult | types.InputRequiredResult:
+        """The SDK would report a misspelled argument as an internal error."""
+        for prompt in await self.list_prompts():
+            known = [each.name for each in prompt.arguments or ()]
+            if prompt.name == name and (unknown := sorted(set(arguments or ()) - set(known))):
+                message = f"{name} has no argument {unknown[0][:60]!r}. It takes {', '.join(known)}."
+                raise MCPError(types.INVALID_PARAMS, message)
+        return await super().get_prompt(name, arguments, context)
 
     async def _answer(
         self, tool: Tool, arguments: dict[str, Any], context: Context[None, Any] | None

@@ -103,8 +103,11 @@ async def _alone(driver: BuiltinDriver, request: Request) -> Result:
     result = Result(driver.run_id, driver.rows)
     if driver.out_of_time:
         result.notes.append(f"The time budget ended the search. {_way_on(driver, request)}")
-    elif request.source and len(driver.rows) == 1:
-        result.notes.append("No ready proposal fits your kernel. Claude can edit it: add --driver claude.")
+    elif request.goal and len(driver.rows) == 1:
+        subject = "your kernel" if request.source else "this spec on this architecture"
+        result.notes.append(
+            f"No ready proposal fits {subject}. Claude can edit the kernel: add --driver claude."
+        )
     return result
 
 

@@ -6,6 +6,7 @@ import sys
 from typing import get_args
 
 import anyio
+import pytest
 from mcp import Client, MCPError, StdioServerParameters
 from support.manual import ROOT
 from support.runs import PLAIN, ask, scripted_judge, start
@@ -78,6 +79,14 @@ def test_prompts_carry_the_task_and_the_workflow():
     shape, variant = with_client(work)
     assert "16x64x64" in shape and "in fp16" in shape and shape.endswith(guide("workflow"))
     assert '{"ops": []}' in variant and "run abc" in variant
+
+
+def test_a_misspelled_argument_of_a_prompt_is_named():
+    async def work(client):
+        with pytest.raises(MCPError, match=r"no argument 'dtpye'\. It takes shape, dtype"):
+            await client.get_prompt("optimize_shape", {"shape": "16x64x64", "dtpye": "fp16"})
+
+    with_client(work)
 
 
 def test_resources_give_formats_records_and_sources():

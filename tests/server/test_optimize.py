@@ -93,6 +93,12 @@ def test_a_variant_is_fused_into_an_exported_gemm_and_into_no_other_export():
     assert "an export of bias_gelu, not of gemm" in optimize("gemm", *options, fused).stderr
 
 
+def test_a_spec_that_has_no_recipe_on_an_architecture_says_so():
+    with scripted_judge():
+        result = optimize("fp8_rowwise", "--shape", "256x256x256", "--arch", "A100")
+    assert "No ready proposal fits this spec on this architecture" in result.stdout
+
+
 def test_an_edited_export_is_not_replaced():
     with scripted_judge():
         first = json.loads(optimize("gemm", "--budget", "0", "--json").stdout)
