@@ -42,6 +42,7 @@ def verdict(pair):
         ("how do I hide the epilogue behind the mainloop?", "pingpong"),
         ("wave quantisation", "wave-filling-width"),
         ("warp specialization", "cooperative"),
+        ("small K", "pingpong"),
         ("SplitK", "split-k"),
         ("persistant kernel", "persistent"),
         ("threadblock swizzle", "banded-order"),
