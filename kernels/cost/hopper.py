@@ -141,13 +141,7 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100, pac
     elif layout.sums_in_place and parts > 1:
         ending += rates.meeting + parts * (rates.meeting_part + partial_bytes / rates.meeting_port)
 
-    traffic = _traffic(layout, problem, rates, busy, waves)
-    memory = _slowest(rates.overlap, traffic / rates.memory, traffic / rates.memory_port / busy)
-    if waves > 1 and not config.stream_k:
-        last = (units - (waves - 1) * workers) * layout.cluster
-        starved = max(0, 1 / rates.memory_port - last / rates.memory)
-        memory += rates.straggling * starved * traffic / (units * layout.cluster)
-    memory *= 1 + rates.short_rows * (layout.row_bytes(layout.operands[1]) <= 128)
+    memory = _memory(layout, problem, rates, busy, units, workers)
     # A line crosses to L2's other half unless all its readers are on its own side.
     readers = {"a": tiles_n, "b": tiles_m}
     crossing = sum(_bytes(each, problem) * (1 - 0.5 ** readers[each.tile]) for each in layout.operands)
@@ -242,6 +236,20 @@ def _epilogue(layout: WgmmaLayout, problem: Problem, rates: Rates) -> tuple[floa
     moved = elements * (2 / rate + extension.element_bytes / rates.tma_store)
     packing = elements / rates.pack / max(1, warps / 4)
     return moved, packing + arithmetic * max(1, 6 / warps) + exchange
+
+
+def _memory(
+    layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, units: int, workers: int
+) -> float:
+    """How long the traffic takes, through the bus and through the ports of the SMs that draw it."""
+    waves = max(1, cdiv(units, workers))
+    traffic = _traffic(layout, problem, rates, busy, waves)
+    time = _slowest(rates.overlap, traffic / rates.memory, traffic / rates.memory_port / busy)
+    if waves > 1 and not layout.config.stream_k:
+        last = (units - (waves - 1) * workers) * layout.cluster
+        starved = max(0, 1 / rates.memory_port - last / rates.memory)
+        time += rates.straggling * starved * traffic / (units * layout.cluster)
+    return time * (1 + rates.short_rows * (layout.row_bytes(layout.operands[1]) <= 128))
 
 
 def _traffic(layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, waves: int) -> float:
