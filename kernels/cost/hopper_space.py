@@ -37,7 +37,11 @@ def space(problem: Problem) -> Iterator[Config]:
     may_swap = problem.spec.core.is_plain and not is_ragged
     for tile, tiles in _tiles(_repacked(product, problem), problem, len(product.weights), may_swap=may_swap):
         for config in _schedules(tile, tiles, problem, len(product.weights)):
-            fused = () if problem.spec.core.is_plain else (_changed(config, fuse_rows=True, band=1),)
+            # Fused rows need every block resident, and how many clusters of four fit differs between cards.
+            may_fuse = (
+                not problem.spec.core.is_plain and config.cluster_m * config.cluster_n * config.cluster_k <= 2
+            )
+            fused = (_changed(config, fuse_rows=True, band=1),) if may_fuse else ()
             for form in (config, *fused):
                 # The best way of storing that the variant and the tile allow.
                 forms = (_changed(form, store=store) for store in stores[form.tile_m < 48 :])
