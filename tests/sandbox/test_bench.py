@@ -107,3 +107,12 @@ def test_measures_on_a_gpu():
     assert ran.exit_code == 0, ran.output
     (measured,) = json.loads(ran.stdout)["results"]
     assert set(measured["timing"]["rounds"]) == {"ours", "library"}
+
+
+@pytest.mark.gpu
+def test_a_shape_that_pytorch_refuses_fails_only_its_own_row():
+    shapes = ["--shape=26x6144x11008", "--shape=64x256x512"]
+    ran = CliRunner().invoke(main, ["bench", "fp8_blockwise", *shapes, "--baseline=library", "--json"])
+    refused, measured = json.loads(ran.stdout)["results"]
+    assert ran.exit_code == 1 and refused["error"].startswith("PyTorch cannot run this shape")
+    assert "timing" in measured
