@@ -13,6 +13,7 @@ from vibegemm.kernels.expressions import cdiv
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.feasibility import obstacle
 from vibegemm.kernels.family.problem import Problem
+from vibegemm.kernels.specs import load_spec
 
 
 def problem(m, n, k, architecture=HOPPER):
@@ -46,6 +47,21 @@ def test_a_large_product_gets_wide_tiles_that_share_operands():
     assert best.persistent and best.tile_m * best.tile_n >= 128 * 192
     assert best.cluster_m * best.cluster_n == 2
     assert estimate(Config(), posed) > 100 * estimate(best, posed)
+
+
+def test_neighbours_in_one_wave_share_what_their_cluster_does_not():
+    posed = problem(1300, 1024, 4096)
+    paired = next(each for each in shortlist(posed, 100) if (each.cluster_m, each.cluster_n) == (2, 1))
+    assert paired.band == 1 and not paired.persistent
+    assert estimate(paired, posed) < estimate(paired.apply({"band": 16}), posed)
+
+
+def test_fused_rows_never_need_clusters_of_four_to_fit():
+    posed = Problem.of(load_spec("rmsnorm"), HOPPER, {"M": 412, "N": 1536, "K": 4096})
+    sizes = {
+        (each.fuse_rows, each.cluster_m * each.cluster_n * each.cluster_k) for each in shortlist(posed, 1000)
+    }
+    assert {(True, 2), (False, 4)} <= sizes and (True, 4) not in sizes
 
 
 def test_only_misaligned_operands_are_repacked():
