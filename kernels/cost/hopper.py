@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from vibegemm.kernels.expressions import cdiv, evaluate
+from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.layout import Operand
 from vibegemm.kernels.family.problem import Problem
 from vibegemm.kernels.family.wgmma import WgmmaLayout
@@ -26,8 +27,6 @@ class Rates:
     """How much slower the clock is when every tensor core is busy."""
     wgmma_overhead: float = 4.24
     """In columns of its width."""
-    solo: float = 1
-    """How much slower the MMAs run when one warpgroup issues them all."""
     shared_cycle: float = 0.000649
     issue: float = 0.0589
     """Of a K block's barriers and waits."""
@@ -100,21 +99,41 @@ class Rates:
 H100 = Rates()
 
 
-def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100, pace: float = 0) -> float:
-    """`pace` is the least time that a K block takes consumers which do more than multiply."""
-    config, extension = layout.config, layout.extension
+@dataclass(frozen=True)
+class _Spread:
+    """How a problem's tiles fall on the card. A worker is a cluster, and a unit one part of its tile."""
+
+    tiles_m: int
+    tiles_n: int
+    units: int
+    workers: int
+    waves: int
+    busy: int
+    """The blocks that run at once."""
+
+
+def _spread(layout: WgmmaLayout, problem: Problem, parts: int) -> _Spread:
+    config = layout.config
     tiles_m = cdiv(problem.m, config.tile_m * config.cluster_m)
     tiles_n = cdiv(problem.n, layout.tile_columns * config.cluster_n)
-    k_blocks = cdiv(problem.k, config.tile_k)
-    parts = max(1, min(config.splits, k_blocks))
     units = problem.batch * tiles_m * tiles_n * parts
     workers = max(1, evaluate(layout.resident, problem.values) // config.blocks_per_sm)
     if config.fuse_rows:
         workers = max(1, workers // (tiles_n * parts)) * tiles_n * parts
     waves = max(1, cdiv(units, workers))
     busy = max(1, (workers if config.stream_k else cdiv(units, waves)) * layout.cluster)
+    return _Spread(tiles_m, tiles_n, units, workers, waves, busy)
 
-    block = _k_block(layout, problem, rates, busy, pace, waves)
+
+def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100, pace: float = 0) -> float:
+    """`pace` is the least time that a K block takes consumers which do more than multiply."""
+    config, extension = layout.config, layout.extension
+    k_blocks = cdiv(problem.k, config.tile_k)
+    parts = max(1, min(config.splits, k_blocks))
+    spread = _spread(layout, problem, parts)
+    units, workers, waves = spread.units, spread.workers, spread.waves
+
+    block = _k_block(layout, problem, rates, spread, pace)
     loop = cdiv(k_blocks, parts) * block
     stores, arithmetic = _epilogue(layout, problem, rates)
     store = stores + arithmetic
@@ -141,9 +160,9 @@ def microseconds(layout: WgmmaLayout, problem: Problem, rates: Rates = H100, pac
     elif layout.sums_in_place and parts > 1:
         ending += rates.meeting + parts * (rates.meeting_part + partial_bytes / rates.meeting_port)
 
-    memory = _memory(layout, problem, rates, busy, units, workers)
+    memory = _memory(layout, problem, rates, spread)
     # A line crosses to L2's other half unless all its readers are on its own side.
-    readers = {"a": tiles_n, "b": tiles_m}
+    readers = {"a": spread.tiles_n, "b": spread.tiles_m}
     crossing = sum(_bytes(each, problem) * (1 - 0.5 ** readers[each.tile]) for each in layout.operands)
     passes: list[float] = [evaluate(size, problem.values) for size in extension.passes]
     passes += [2 * _bytes(each, problem) for each in layout.operands if each.is_copied]
@@ -166,16 +185,14 @@ def _bytes(operand: Operand, problem: Problem) -> float:
     return operand.value_bytes * batches * problem.k * (problem.m if operand.tile == "a" else problem.n)
 
 
-def _k_block(
-    layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, pace: float, waves: int
-) -> float:
+def _k_block(layout: WgmmaLayout, problem: Problem, rates: Rates, spread: _Spread, pace: float) -> float:
     config, width = layout.config, layout.fragment_columns
+    busy, waves = spread.busy, spread.waves
     instructions = layout.fragments * layout.tile_warps / 4 * layout.steps
     multiply = instructions * (width + rates.wgmma_overhead) / 2 * rates.tensor_cycle
-    multiply *= rates.solo if layout.tile_warps == 4 else 1
     shared = instructions * (64 + width) / 4 * rates.shared_cycle
     received = requested = 0.0
-    distinct = _distinct(layout, problem, rates)
+    distinct = _distinct(config, rates, spread)
     merging = rates.merging / (1 + waves * problem.k / (config.tile_k * config.splits * rates.drift))
     for operand in layout.operands:
         row = problem.k if operand.k_major else problem.m if operand.tile == "a" else problem.n
@@ -212,15 +229,13 @@ def _k_block(
     return slowest * (1 + rates.lockstep * (layout.cluster > 1) / waves) * (1 if layout.specialised else 1.15)
 
 
-def _distinct(layout: WgmmaLayout, problem: Problem, rates: Rates) -> dict[str, float]:
+def _distinct(config: Config, rates: Rates, spread: _Spread) -> dict[str, float]:
     """Of the tiles of each operand that neighbouring workers ask for, the share that differ."""
-    config = layout.config
     workers = max(1, rates.neighbours / config.splits)
     if config.band > 1:
-        rows = min(cdiv(config.band, config.cluster_m), cdiv(problem.m, config.tile_m * config.cluster_m))
+        rows = min(cdiv(config.band, config.cluster_m), spread.tiles_m)
         return {"a": min(1, rows / workers), "b": 1 / min(rows, workers)}
-    columns = cdiv(problem.n, layout.tile_columns * config.cluster_n)
-    return {"a": 1 / min(columns, workers), "b": min(1, columns / workers)}
+    return {"a": 1 / min(spread.tiles_n, workers), "b": min(1, spread.tiles_n / workers)}
 
 
 def _epilogue(layout: WgmmaLayout, problem: Problem, rates: Rates) -> tuple[float, float]:
@@ -238,15 +253,13 @@ def _epilogue(layout: WgmmaLayout, problem: Problem, rates: Rates) -> tuple[floa
     return moved, packing + arithmetic * max(1, 6 / warps) + exchange
 
 
-def _memory(
-    layout: WgmmaLayout, problem: Problem, rates: Rates, busy: int, units: int, workers: int
-) -> float:
+def _memory(layout: WgmmaLayout, problem: Problem, rates: Rates, spread: _Spread) -> float:
     """How long the traffic takes, through the bus and through the ports of the SMs that draw it."""
-    waves = max(1, cdiv(units, workers))
+    units, busy, waves = spread.units, spread.busy, spread.waves
     traffic = _traffic(layout, problem, rates, busy, waves)
     time = _slowest(rates.overlap, traffic / rates.memory, traffic / rates.memory_port / busy)
     if waves > 1 and not layout.config.stream_k:
-        last = (units - (waves - 1) * workers) * layout.cluster
+        last = (units - (waves - 1) * spread.workers) * layout.cluster
         starved = max(0, 1 / rates.memory_port - last / rates.memory)
         time += rates.straggling * starved * traffic / (units * layout.cluster)
     return time * (1 + rates.short_rows * (layout.row_bytes(layout.operands[1]) <= 128))

@@ -9,6 +9,7 @@ from vibegemm.kernels.expressions import cdiv
 from vibegemm.kernels.family.config import Config
 from vibegemm.kernels.family.extension import product_of
 from vibegemm.kernels.family.feasibility import obstacle
+from vibegemm.kernels.family.layout import WIDE_CLUSTER_SHARE
 from vibegemm.kernels.family.problem import Problem
 from vibegemm.kernels.family.product import Product
 
@@ -35,8 +36,10 @@ def space(problem: Problem) -> Iterator[Config]:
     is_ragged = product.output.name in problem.misaligned or problem.n % 8
     stores = ("staged" if is_ragged else "tma", "direct")
     may_swap = problem.spec.core.is_plain and not is_ragged
-    for tile, tiles in _tiles(_repacked(product, problem), problem, len(product.weights), may_swap=may_swap):
-        for config in _schedules(tile, tiles, problem, len(product.weights)):
+    weights = len(product.weights)
+    for tile, tiles in _tiles(_repacked(product, problem), problem, weights, may_swap=may_swap):
+        fits = tiles <= problem.sms
+        for config in _one_wave(tile, problem, weights) if fits else _many_waves(tile, problem):
             # Fused rows need every block resident, and how many clusters of four fit differs between cards.
             may_fuse = (
                 not problem.spec.core.is_plain and config.cluster_m * config.cluster_n * config.cluster_k <= 2
@@ -107,11 +110,6 @@ def _splits(tiles: int, problem: Problem, sms: int) -> int:
     return min(sms // max(tiles, 1), problem.k // 256, _MOST_SPLITS)
 
 
-def _schedules(tile: Config, tiles: int, problem: Problem, weights: int) -> Iterator[Config]:
-    """The ways of spreading one kind of tile over the card."""
-    return _one_wave(tile, problem, weights) if tiles <= problem.sms else _many_waves(tile, problem)
-
-
 def _clusters(
     tile: Config, problem: Problem, sides: tuple[tuple[int, int], ...]
 ) -> Iterator[tuple[int, int]]:
@@ -134,7 +132,7 @@ def _one_wave(tile: Config, problem: Problem, weights: int) -> Iterator[Config]:
         # Neighbours should share the operand that their cluster does not, or else the larger one.
         along_rows = down > 1 or (across == 1 and tile.tile_m > tile.tile_n)
         config = _changed(tile, cluster_m=down, cluster_n=across, band=1 if along_rows else tile.band)
-        sms = problem.sms if down * across <= 2 else problem.sms * 10 // 11
+        sms = problem.sms if down * across <= 2 else int(problem.sms * WIDE_CLUSTER_SHARE)
         if blocks <= sms:
             yield config
         splits = _splits(blocks, problem, sms)

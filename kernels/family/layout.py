@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
+from fractions import Fraction
 from functools import cached_property
 from typing import ClassVar
 
@@ -14,6 +15,8 @@ from vibegemm.kernels.family.product import Matrix
 from vibegemm.kernels.specs.model import SIXTEEN_BIT
 
 MAX_SPLITS = 128
+WIDE_CLUSTER_SHARE = Fraction(10, 11)
+"""Of the SMs, for clusters of more than two: each lies within one GPC, and a few SMs are left over."""
 _EIGHT_BIT = ("int8", "e4m3", "e5m2")
 _RESERVED_SHARED_BYTES = 1024
 """What the system keeps of an SM's shared memory for each block."""
@@ -305,6 +308,6 @@ class TiledLayout(Layout):
         """How many workers run at once, as a header expression."""
         blocks = "SMS" if self.config.blocks_per_sm == 1 else f"SMS * {self.config.blocks_per_sm}"
         if self.launched_cluster > 2:
-            # A cluster lies within one GPC, and a few SMs of each are left over.
-            return f"{blocks} * 10 / {11 * self.cluster}"
+            usable, out_of = WIDE_CLUSTER_SHARE.as_integer_ratio()
+            return f"{blocks} * {usable} / {out_of * self.cluster}"
         return blocks if self.cluster == 1 else f"{blocks} / {self.cluster}"
