@@ -54,14 +54,15 @@ def measure(case: Case, baselines: Collection[str]) -> Result:
 def _measure(case: Case, workload: Workload, baselines: Collection[str]) -> Result:
     spec, dimensions = bind(case)
     sets = [workload.inputs(spec, dimensions) for _ in range(input_sets(workload.traffic(spec, dimensions)))]
-    contenders = {OURS: workload.ours, **_baselines(workload, baselines)}
+    theirs = _baselines(workload, baselines)
     workload.ours(*sets[0])
     try:
         expected = (workload.reference or workload.eager)(*sets[0])
-        for contender in contenders.values():
-            contender(*sets[0])
+        for baseline in theirs.values():
+            baseline(*sets[0])
     except RuntimeError as error:
         return Result(case=case, error=f"PyTorch cannot run this shape: {' '.join(str(error).split())[:200]}")
+    contenders = {OURS: workload.ours, **theirs}
     outputs: dict[str, dict[int, Any]] = {label: {} for label in contenders}
     rotating = {label: _rotating(contender, sets, outputs[label]) for label, contender in contenders.items()}
     rounds = race(rotating, torch.cuda.current_stream().cuda_stream, capture=_capture)
